@@ -1,0 +1,50 @@
+"""Train a small GPT on any GPU, in Python and WGSL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nanogpt_gpu import ops as ops
+    from nanogpt_gpu.checks.gradcheck import gradcheck as gradcheck
+    from nanogpt_gpu.errors import UserError as UserError
+    from nanogpt_gpu.formats.model_file import load as load
+    from nanogpt_gpu.model import GPT as GPT
+    from nanogpt_gpu.model import GPTConfig as GPTConfig
+    from nanogpt_gpu.ops import RopeCache as RopeCache
+    from nanogpt_gpu.ops import manual_seed as manual_seed
+    from nanogpt_gpu.replays import replay as replay
+    from nanogpt_gpu.runtime.devices import set_device as set_device
+    from nanogpt_gpu.tape import Tape as Tape
+    from nanogpt_gpu.tensors import Tensor as Tensor
+    from nanogpt_gpu.tensors import tensor as tensor
+    from nanogpt_gpu.training.loop import train as train
+
+# Names load on first use, so that importing the package and `--help` stay quick.
+_HOMES = {
+    "GPT": "model",
+    "GPTConfig": "model",
+    "RopeCache": "ops",
+    "Tape": "tape",
+    "Tensor": "tensors",
+    "UserError": "errors",
+    "gradcheck": "checks.gradcheck",
+    "load": "formats.model_file",
+    "manual_seed": "ops",
+    "replay": "replays",
+    "set_device": "runtime.devices",
+    "tensor": "tensors",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module(f"{__name__}.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return ["ops", *_HOMES]

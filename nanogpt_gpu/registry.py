@@ -1,0 +1,98 @@
+"""Kernels by name, each with one implementation per backend.
+
+An op makes its outputs and calls `run`. A `cpu` kernel takes arrays and returns arrays. A `webgpu`
+kernel takes the outputs and then the inputs, as tensors, and calls `launch`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.runtime.devices import CPU
+from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.runtime.programs import Program
+from nanogpt_gpu.tensors import F32, F64, I32, Tensor, in_float64
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor | None, ...])
+
+KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+def kernel(name: str, backend: Literal["cpu", "webgpu"]) -> Callable[[Kernel], Kernel]:
+    def register(implementation: Kernel) -> Kernel:
+        KERNELS[name, backend] = implementation
+        return implementation
+
+    return register
+
+
+def run(name: str, outputs: Outputs, *inputs: Tensor | float | None, **attributes: Any) -> Outputs:
+    """Fill `outputs` with kernel `name`, on their device. An output that is None is not wanted."""
+    listed: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else (outputs,)
+    tensors = [x for x in (*listed, *inputs) if isinstance(x, Tensor)]
+    device = tensors[0].device
+    for x in tensors:
+        if x.device is not device and not in_float64.get():
+            raise UserError(
+                f"{name} got tensors on two devices: {device} and {x.device}. "
+                "Move one with `ng.tensor(x.numpy())`."
+            )
+    if device is CPU:
+        with np.errstate(all="ignore"):  # a GPU overflows in silence too
+            results = KERNELS[name, "cpu"](*map(_as_array, inputs), **attributes)
+            for output, result in zip(listed, results if isinstance(outputs, tuple) else (results,), strict=True):
+                if output is not None:
+                    _store(output, result)
+    else:
+        KERNELS[name, "webgpu"](*listed, *inputs, **attributes)
+    return outputs
+
+
+def _as_array(x: Tensor | float | None) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    array = x.data if x.device is CPU else x.numpy()
+    return array.astype(F64, copy=False) if x.dtype != I32 and in_float64.get() else array
+
+
+def _store(output: Tensor, result: np.ndarray) -> None:
+    if output.packed_f16 and output.dtype == F32:
+        result = result.astype(np.float16)
+    if output.data is None:
+        output.data = np.asarray(result, output.dtype).reshape(output.shape)
+    elif result is not output.data:
+        output.data[...] = result.reshape(output.shape)
+
+
+def gpu_of(x: Tensor) -> Gpu:
+    assert isinstance(x.device, Gpu)
+    return x.device
+
+
+def launch(
+    program: Program,
+    groups: int,
+    reads: Mapping[str, Tensor | None],
+    writes: Mapping[str, Tensor | None],
+    params: Mapping[str, float],
+    *,
+    label: str,
+    flops: int = 0,
+    **constants: Any,
+) -> None:
+    """Run `groups` workgroups of `program`. An int in `params` becomes a u32, a float an f32."""
+    gpu = gpu_of(next(x for x in writes.values() if x is not None))
+    inputs = {name: None if x is None else x.data for name, x in reads.items()}
+    outputs = {name: None if x is None else x.data for name, x in writes.items()}
+    gpu.launch(program, groups, inputs, outputs, params, constants, label, flops)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()

@@ -1,0 +1,223 @@
+"""One WebGPU device: its queue, and the one path that every kernel launch takes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.runtime.adapters import Adapter, silenced_drivers
+from nanogpt_gpu.runtime.memory import Buffer, Format, Pool, Span, Storage
+from nanogpt_gpu.runtime.programs import Binding, Compiler, Pipeline, Program
+from nanogpt_gpu.runtime.recording import Dispatch, Launch, Plan, Recording
+
+MAX_PENDING = 256  # eager launches that wait before the GPU is set to work
+MAX_BIND_GROUPS = 8192
+
+
+@dataclass(frozen=True)
+class Limits:
+    binding_bytes: int
+    workgroup_bytes: int
+    grid_width: int
+
+
+class Gpu:
+    backend = "webgpu"
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self.name = adapter.name
+        self.matrix_unit = adapter.matrix_unit
+        self.kernels = "matrix" if self.matrix_unit else "portable"
+        self.is_hardware_gpu = adapter.kind != "software"
+        features = [*adapter.features, *{"timestamp-query"} & set(adapter.handle.features)]
+        with silenced_drivers():
+            self.device = adapter.handle.request_device_sync(required_features=features)
+        limits = self.device.limits
+        self.limits = Limits(
+            min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
+            limits["max-compute-workgroup-storage-size"],
+            limits["max-compute-workgroups-per-dimension"],
+        )
+        self.pool = Pool(self.device, self.limits.binding_bytes)
+        self.compiler = Compiler(self.device)
+        self.recording: Recording | None = None
+        self._pending: list[Dispatch] = []
+        self._pipelines: dict[tuple[Any, ...], Pipeline] = {}
+        self._bind_groups: dict[tuple[Pipeline, tuple[Span, ...], bytes], Any] = {}
+        self._uniforms: dict[bytes, Any] = {}
+        self._scratch: WeakSet[Buffer] = WeakSet()
+        # A kernel that meets an id out of range writes (1, id, limit) here, and the next read raises.
+        self.fault = self.upload(np.zeros(4, np.int32), "i32")
+
+    def __repr__(self) -> str:
+        return f"{self.adapter}, {self.kernels} kernels"
+
+    def allocate(self, size: int, format: Format) -> Storage:
+        """Storage with undefined contents."""
+        buffer = Buffer(self._within_limit(size)) if self.recording else self._take(size)
+        return Storage(self.pool, (buffer, 0, size), format)
+
+    def upload(self, array: np.ndarray, format: Format) -> Storage:
+        storage = Storage(self.pool, (self._take(array.nbytes), 0, array.nbytes), format)
+        self.write(storage, array)
+        return storage
+
+    def write(self, storage: Storage, array: np.ndarray) -> None:
+        self.flush()  # a write is ordered against submits, not against launches that still wait
+        buffer, offset, _ = storage.span
+        self.device.queue.write_buffer(buffer.handle, offset, array)
+
+    def read(self, storage: Storage) -> memoryview:
+        return self.read_later(storage)()
+
+    def read_later(self, storage: Storage) -> Callable[[], memoryview]:
+        """Take a copy of `storage` as it is at this point of the queue. Calling the result waits for it."""
+        if self.recording:
+            raise UserError(
+                "A value was read inside a replayed function, where nothing has been computed yet. "
+                "Return the tensor, and read it outside."
+            )
+        self.flush()
+        buffer, offset, size = storage.span
+        staging = self.device.create_buffer(size=size + 16, usage="COPY_DST|MAP_READ")
+        encoder = self.device.create_command_encoder()
+        encoder.copy_buffer_to_buffer(buffer.handle, offset, staging, 0, size)
+        encoder.copy_buffer_to_buffer(self.fault.span[0].handle, 0, staging, size, 16)
+        encoder.clear_buffer(self.fault.span[0].handle)
+        self.device.queue.submit([encoder.finish()])
+        mapping = staging.map_async("READ")
+
+        def wait() -> memoryview:
+            mapping.sync_wait()
+            data: memoryview = staging.read_mapped()
+            staging.destroy()
+            faulted, value, limit, _ = data[size:].cast("i")
+            if faulted:
+                raise UserError(f"A token id or label is {value}, outside the range 0 to {limit - 1}.")
+            return data[:size]
+
+        return wait
+
+    def launch(
+        self,
+        program: Program,
+        groups: int,
+        reads: Mapping[str, Storage | None],
+        writes: Mapping[str, Storage | None],
+        params: Mapping[str, float],
+        constants: Mapping[str, Any],
+        label: str = "",
+        flops: int = 0,
+    ) -> None:
+        """Run `groups` workgroups. `constants` shape the source; `params` reach it as `p.name`."""
+        tensors = {**reads, **writes}
+        formats = [storage and storage.format for storage in tensors.values()]
+        key = (program, *tensors, *formats, *params, *map(type, params.values()), *constants.items())
+        pipeline = self._pipelines.get(key)
+        if pipeline is None:
+            bindings = {
+                name: s and Binding(name, s.format, program.exceptions.get(name, program.access), name in writes)
+                for name, s in tensors.items()
+            }
+            pipeline = self._pipelines[key] = self.compiler.pipeline(program, bindings, params, constants)
+        height = -(-groups // self.limits.grid_width)
+        width = -(-groups // height)
+        spans = tuple([storage.span for storage in tensors.values() if storage])
+        values = pipeline.params.pack(groups, width, *params.values())
+        if self.recording:
+            launch = Launch(label, flops, pipeline, spans, values, (width, height))
+            self.recording.add(launch, [*filter(None, reads.values())], [*filter(None, writes.values())])
+            return
+        bind_group = self._bind_groups.get((pipeline, spans, values))
+        if bind_group is None:
+            bind_group = self._bind_groups[pipeline, spans, values] = self._bind(pipeline, spans, values)
+        self._pending.append(Dispatch(pipeline, bind_group, (width, height)))
+        if len(self._pending) >= MAX_PENDING:
+            self.flush()
+
+    def flush(self) -> None:
+        """Submit the launches that wait, as one pass."""
+        if not self._pending:
+            return
+        pending, self._pending = self._pending, []
+        encoder = self.device.create_command_encoder()
+        encode(encoder.begin_compute_pass(), pending)
+        self.device.queue.submit([encoder.finish()])
+
+    @contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Keep the launches made inside, in place of running them."""
+        self.recording = Recording()
+        try:
+            yield self.recording
+        finally:
+            self.recording = None
+
+    def plan(self, recording: Recording) -> Plan:
+        self._drop_idle()
+        homes, kept = recording.plan(self.pool, self._scratch)
+        launches = [
+            launch._replace(spans=tuple((homes.get(b, b), offset, size) for b, offset, size in launch.spans))
+            for launch in recording.launches
+        ]
+        dispatches = [Dispatch(x.pipeline, self._bind(x.pipeline, x.spans, x.params), x.grid) for x in launches]
+        resets = [(storage, array) for storage, array in recording.uploads if storage.span[0] in recording.written]
+        return Plan(launches, dispatches, kept, resets, recording.host_effects)
+
+    def replay(self, plan: Plan) -> None:
+        for storage, array in plan.resets:
+            self.write(storage, array)
+        self._pending += plan.dispatches
+        self.flush()
+        for effect in plan.host_effects:
+            effect()
+
+    def _within_limit(self, size: int) -> int:
+        if size > self.limits.binding_bytes:
+            raise UserError(
+                f"A tensor of {size / 2**20:,.0f} MiB is more than the {self.limits.binding_bytes >> 20:,} MiB "
+                f"that {self.name} can bind. Use a smaller batch or model."
+            )
+        return size
+
+    def _take(self, size: int) -> Buffer:
+        before = self.pool.meter.current
+        buffer = self.pool.take(self._within_limit(size))
+        if self.pool.meter.current > before and self.pool.is_bloated():
+            self._drop_idle()
+        return buffer
+
+    def _drop_idle(self) -> None:
+        self._bind_groups.clear()  # they would keep the buffers alive
+        self.pool.drop_idle()
+
+    def _bind(self, pipeline: Pipeline, spans: tuple[Span, ...], params: bytes) -> Any:
+        if max(len(self._bind_groups), len(self._uniforms)) > MAX_BIND_GROUPS:
+            self._bind_groups.clear()
+            self._uniforms.clear()
+        size = -(-len(params) // 16) * 16
+        if params not in self._uniforms:
+            self._uniforms[params] = self.device.create_buffer(size=size, usage="UNIFORM|COPY_DST")
+            self.device.queue.write_buffer(self._uniforms[params], 0, params)
+        resources = [(self._uniforms[params], 0, size), *[(b.handle, offset, n) for b, offset, n in spans]]
+        entries = [
+            {"binding": i, "resource": {"buffer": handle, "offset": offset, "size": n}}
+            for i, (handle, offset, n) in enumerate(resources)
+        ]
+        return self.device.create_bind_group(layout=pipeline.layout, entries=entries)
+
+
+def encode(compute_pass: Any, dispatches: list[Dispatch]) -> None:
+    current = None
+    for pipeline, bind_group, grid in dispatches:
+        if pipeline is not current:
+            compute_pass.set_pipeline(pipeline.compiled.result())
+            current = pipeline
+        compute_pass.set_bind_group(0, bind_group)
+        compute_pass.dispatch_workgroups(*grid)
+    compute_pass.end()

@@ -1,0 +1,96 @@
+"""GPU buffers, and the pool that hands them out again."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+Format: TypeAlias = Literal["f32", "f16", "i32"]
+USAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
+MIN_IDLE_BYTES = 256 << 20
+
+
+@dataclass
+class Meter:
+    """Bytes held in buffers, now and at most."""
+
+    current: int = 0
+    peak: int = 0
+
+    def add(self, size: int) -> None:
+        self.current += size
+        self.peak = max(self.peak, self.current)
+
+
+class Buffer:
+    """A whole WebGPU buffer. One made during a recording has no handle until the recording is planned."""
+
+    __slots__ = ("__weakref__", "handle", "meter", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.handle: Any = None
+        self.meter: Meter | None = None
+
+    def __del__(self) -> None:
+        if self.meter:
+            self.meter.add(-self.size)
+
+
+class Pool:
+    def __init__(self, device: Any, largest: int) -> None:
+        self.device = device
+        self.largest = largest
+        self.meter = Meter()
+        self.idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+        self.idle_bytes = 0
+
+    def take(self, size: int) -> Buffer:
+        # Eight sizes to each doubling, so that tensors of nearly one size share buffers.
+        step = max(256, 1 << max(0, size.bit_length() - 4))
+        size = min(-(-size // step) * step, self.largest)
+        if not self.idle[size]:
+            return self.create(Buffer(size))
+        buffer = self.idle[size].pop()
+        self.idle_bytes -= size
+        return buffer
+
+    def create(self, buffer: Buffer) -> Buffer:
+        buffer.handle = self.device.create_buffer(size=buffer.size, usage=USAGE)
+        buffer.meter = self.meter
+        self.meter.add(buffer.size)
+        return buffer
+
+    def give_back(self, buffer: Buffer) -> None:
+        if buffer.handle is not None:
+            self.idle[buffer.size].append(buffer)
+            self.idle_bytes += buffer.size
+
+    def is_bloated(self) -> bool:
+        return self.idle_bytes > max(MIN_IDLE_BYTES, self.meter.current // 2)
+
+    def drop_idle(self) -> None:
+        self.idle.clear()
+        self.idle_bytes = 0
+
+
+Span: TypeAlias = tuple[Buffer, int, int]  # a buffer, an offset and a size in bytes
+
+
+class Storage:
+    """A tensor's bytes. The buffer returns to its pool when the storage and all parts of it have died."""
+
+    __slots__ = ("__weakref__", "format", "pool", "span", "whole")
+
+    def __init__(self, pool: Pool, span: Span, format: Format, whole: "Storage | None" = None) -> None:
+        self.pool = pool
+        self.span = span
+        self.format = format
+        self.whole = whole
+
+    def part(self, offset: int, size: int) -> "Storage":
+        buffer, start, _ = self.span
+        return Storage(self.pool, (buffer, start + offset, size), self.format, self.whole or self)
+
+    def __del__(self) -> None:
+        if self.whole is None:
+            self.pool.give_back(self.span[0])

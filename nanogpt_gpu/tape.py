@@ -1,0 +1,141 @@
+"""Reverse-mode differentiation.
+
+While a tape is open, each op appends its outputs, its inputs and a backward function. `gradient`
+walks that list from the end, and keeps a map from each tensor to the gradient gathered for it so far.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias, TypeVar
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.tensors import I32, Tensor
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor, ...])
+
+_open_tapes: ContextVar[tuple["Tape", ...]] = ContextVar("open_tapes", default=())
+
+
+@dataclass
+class Needs:
+    """What the tape tells a backward function."""
+
+    wanted: set[Tensor]
+    gathered: dict[Tensor, Tensor]
+    destinations: dict[Tensor, Tensor]
+
+    def __contains__(self, x: object) -> bool:
+        """Whether anything asked for depends on the gradient of input `x`."""
+        return isinstance(x, Tensor) and x in self.wanted
+
+    def addend(self, x: Tensor) -> Tensor | None:
+        """Take the gradient gathered for `x` so far. The kernel adds it, which saves the tape a pass."""
+        return self.gathered.pop(x, None)
+
+    def output(self, x: Tensor) -> Tensor:
+        """An unwritten tensor for the gradient of `x`: where it must end up, if the caller named a place."""
+        return self.destinations.pop(x) if x in self.destinations else x.new()
+
+
+# Takes the output's gradient (a tuple of them, if there are several) and gives one for each input.
+Backward: TypeAlias = Callable[[Any, Needs], Gradients]
+
+
+@dataclass
+class Entry:
+    outputs: tuple[Tensor, ...]
+    inputs: Sequence[object]
+    backward: Backward
+    versions: dict[Tensor, int]
+
+
+def is_taping() -> bool:
+    return bool(_open_tapes.get())
+
+
+def record(result: Outputs, inputs: Sequence[object], backward: Backward) -> Outputs:
+    """Put an op on the open tapes, and return its result. Inputs that are not tensors get no gradient."""
+    for tape in _open_tapes.get():
+        outputs: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
+        versions = {x: x.version for x in (*inputs, *outputs) if isinstance(x, Tensor)}
+        tape.entries.append(Entry(outputs, inputs, backward, versions))
+    return result
+
+
+class Tape:
+    """Records the ops that run inside `with Tape() as tape:`."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+
+    def __enter__(self) -> Self:
+        self._token = _open_tapes.set((*_open_tapes.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _open_tapes.reset(self._token)
+
+    def gradient(
+        self,
+        target: Tensor,
+        sources: Sequence[Tensor],
+        upstream: Tensor | None = None,
+        into: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """The gradient of `(target * upstream).sum()` for each source, written to `into` if that is given."""
+        self._check(target, sources, upstream)
+        token = _open_tapes.set(())  # the backward pass is not itself recorded
+        try:
+            upstream = _filled(target, 1) if upstream is None else upstream
+            gathered = self._walk_back(target, upstream, set(sources), dict(zip(sources, into or (), strict=False)))
+            gradients = [gathered[x] if x in gathered else _filled(x, 0) for x in sources]
+            for destination, gradient in zip(into or (), gradients, strict=False):
+                if gradient is not destination:
+                    destination.assign(gradient)
+            return list(into or gradients)
+        finally:
+            _open_tapes.reset(token)
+
+    def _walk_back(
+        self, target: Tensor, upstream: Tensor, sources: set[Tensor], destinations: dict[Tensor, Tensor]
+    ) -> dict[Tensor, Tensor]:
+        # Forwards first: only what depends on a source needs a gradient.
+        wanted, path = set(sources), []
+        for entry in self.entries:
+            if used := [x for x in entry.inputs if isinstance(x, Tensor) and x in wanted]:
+                wanted.update(y for y in entry.outputs if y.dtype != I32)
+                # A source's first use is the last to add to its gradient, so that one writes the destination.
+                path.append((entry, {x: destinations.pop(x) for x in used if x in destinations}))
+
+        gathered = {target: upstream}
+        for entry, final_places in reversed(path):
+            if not any(y in gathered for y in entry.outputs):
+                continue
+            if any(x.version != version for x, version in entry.versions.items()):
+                raise UserError("A tensor was assigned after the tape recorded it. Call gradient() before assign().")
+            dys = [gathered[y] if y in gathered else _filled(y, 0) for y in entry.outputs]
+            for y in set(entry.outputs) - sources:
+                gathered.pop(y, None)  # frees its buffer once this op is done
+            dxs = entry.backward(dys[0] if len(dys) == 1 else tuple(dys), Needs(wanted, gathered, final_places))
+            for x, dx in zip(entry.inputs, dxs, strict=True):
+                if dx is not None and isinstance(x, Tensor) and x in wanted:
+                    gathered[x] = gathered[x] + dx if x in gathered else dx
+        return gathered
+
+    def _check(self, target: Tensor, sources: Sequence[Tensor], upstream: Tensor | None) -> None:
+        if isinstance(sources, Tensor):
+            raise UserError("gradient() takes a list of sources: write `(dx,) = tape.gradient(loss, [x])`.")
+        if any(x.dtype == I32 for x in (target, *sources)):
+            raise UserError("An integer tensor has no gradient. Make it from floats: `ng.tensor([1.0, 2.0])`.")
+        if target not in set(sources) and not any(target is y for entry in self.entries for y in entry.outputs):
+            raise UserError("The target was computed outside this tape. Compute it inside the `with` block.")
+        if upstream is not None and upstream.shape != target.shape:
+            raise UserError(f"gradient: upstream has shape {upstream.shape}, and the target {target.shape}.")
+
+
+def _filled(like: Tensor, value: float) -> Tensor:
+    result = like.new()
+    result.assign(value)
+    return result
