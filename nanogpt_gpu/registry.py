@@ -72,6 +72,11 @@ def gpu_of(x: Tensor) -> Gpu:
     return x.device
 
 
+def fault_of(x: Tensor) -> Tensor:
+    """Where a kernel on the device of `x` reports an id out of range; see ops/ids.wgsl."""
+    return Tensor((4,), I32, False, x.device, gpu_of(x).fault)
+
+
 def launch(
     program: Program,
     groups: int,

@@ -1,0 +1,1 @@
+"""Checking kernels and gradients against float64 NumPy."""

@@ -1,0 +1,185 @@
+"""The table of op cases, which drives the checks of values and of gradients on every device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nanogpt_gpu import ops
+from nanogpt_gpu.tensors import Shape, Tensor, tensor
+
+
+@dataclass(frozen=True)
+class Floats:
+    """A normal draw. It is packed in the packed run of a case, unless it stands for a weight."""
+
+    shape: Shape
+    weight: bool = False
+    scale: float = 1.0
+    positive: bool = False
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        values = rng.standard_normal(self.shape) * self.scale
+        return np.asarray(np.abs(values) + 0.5 if self.positive else values)
+
+
+@dataclass(frozen=True)
+class Ids:
+    shape: Shape
+    limit: int
+    lowest: int = 0
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        return np.asarray(rng.integers(self.lowest, self.limit, self.shape))
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable[..., Any]
+    inputs: tuple[Floats | Ids, ...]
+    has_gradient: bool = True
+
+
+def x(*shape: int, scale: float = 1.0, positive: bool = False) -> Floats:
+    return Floats(shape, scale=scale, positive=positive)
+
+
+def w(*shape: int) -> Floats:
+    return Floats(shape, weight=True, scale=shape[0] ** -0.5 if len(shape) == 2 else 1.0)
+
+
+def case(name: str, function: Callable[..., Any], *inputs: Floats | Ids, has_gradient: bool = True) -> Case:
+    return Case(name, function, inputs, has_gradient)
+
+
+def _mask(like: Tensor, rate: float = 0.3) -> ops.Dropout:
+    return ops.Dropout(rate, tensor([7, 3], device=like.device), site=5)
+
+
+def _attention(name: str, q: Shape, kv: Shape | None = None, scores: float = 1.0, **options: Any) -> Case:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return ops.attention(q, k, v, **{**options, "dropout": _mask(q) if options.get("dropout") else None})
+
+    return case(f"attention {name}", attend, x(*q, scale=scores), x(*(kv or q)), x(*(kv or q)))
+
+
+def _twice(x: Tensor, first: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Use `x` again after `first`, so that the backward kernel of `first` is given an addend."""
+    return first(x), x * 3
+
+
+def _rope(rotary_dim: int) -> ops.RopeCache:
+    return ops.RopeCache(rotary_dim, 64)
+
+
+ELEMENTWISE = [
+    case("pack16", lambda a: ops.pack16(a, 0.5), x(7, 65)),
+    case("pack16 padding", lambda a: ops.pack16(a, 3.0, padding=16), x(2, 7, 65)),
+    case("unpack16", lambda a: ops.unpack16(a, 0.25), x(7, 1031)),
+    *[case(f.__name__, f, x(7, 13, scale=2)) for f in (ops.relu, ops.relu2, ops.silu, ops.tanh, ops.exp)],
+    case("gelu", ops.gelu, x(7, 13, scale=2)),
+    case("gelu large", ops.gelu, x(3, 8, scale=300)),
+    *[case(f.__name__, f, x(7, 13, positive=True)) for f in (ops.log, ops.sqrt)],
+    case("add", lambda a, b: a + b, x(3, 1100), x(3, 1100)),
+    case("add bias", lambda a, b: a + b, x(2, 7, 65), w(65)),
+    case("add mixed", lambda a, b: a + 0.5 * b, x(7, 9), w(7, 9)),
+    case("subtract broadcast", lambda a, b: a - b, x(5, 1, 9), x(4, 1)),
+    case("multiply broadcast", lambda a, b: a * b, x(2, 1, 3, 1), x(4, 1, 5)),
+    case("divide", lambda a, b: a / b, x(7, 5), x(7, 1, positive=True)),
+    case("numbers", lambda a: (2 - a) * 3 + 1 / a, x(7, 5, positive=True)),
+    case("scalars", lambda a, b: -a * b, x(), x()),
+    case("whole powers", lambda a: (a**2, a**3, a**0), x(7, 5)),
+    case("power", lambda a, b: a**b, x(7, 5, positive=True), x(7, 5)),
+    case("dropout", lambda a: ops.dropout(a, _mask(a)), x(3, 7, 65)),
+]
+SHAPES = [
+    case("reshape aligned", lambda a: a.reshape(4, -1), x(2, 6, 16)),
+    case("reshape odd", lambda a: a.reshape(5, 21), x(3, 7, 5)),
+    case("transpose", lambda a: a.T, x(7, 65)),
+    case("transpose rows", lambda a: a.transpose(1, 0, 2), x(3, 5, 9)),
+    case("transpose five axes", lambda a: a.transpose(4, 0, 3, 1, 2), x(2, 3, 1, 5, 3)),
+    case("slice aligned", lambda a: a[1:, 4:10], x(3, 21)),
+    case("slice odd", lambda a: a[1:6:2, 3:14], x(7, 21)),
+    case("slice backwards", lambda a: a[::-1, ..., 17:2:-3], x(3, 2, 21)),
+    case("index", lambda a: (a[1], a[:, None, -1], a[2, 3, 4]), x(3, 4, 5)),
+    case("concat columns", lambda *parts: ops.concat(parts, -1), x(3, 5), w(3, 2), x(3, 11)),
+    case("concat rows", lambda *parts: ops.concat(parts), x(3, 9), x(2, 9)),
+    case("repeat", lambda a: (ops.repeat(a, 3, 1), ops.repeat(a, 2, -1)), x(2, 3, 5)),
+]
+REDUCTIONS = [
+    case("sum all", lambda a: a.sum(), x(7, 3, 13)),
+    case("sum wide", lambda a: a.sum(-1), x(3, 1031)),
+    case("sum long row", lambda a: a.sum(-1), x(2, 270_001)),
+    case("sum long column", lambda a: a.sum(0), x(40_001, 3)),
+    case("mean", lambda a: a.mean((0, 2), keepdims=True), x(5, 7, 9)),
+    case("max", lambda a: ((a - 9).max(-1), a.max(0)), x(5, 3)),
+    case("softmax", ops.softmax, x(7, 65, scale=3)),
+    case("softmax wide", ops.softmax, x(3, 5003, scale=3)),
+    case("softmax first axis", lambda a: ops.softmax(a, 0), x(5, 3)),
+]
+NORMS = [
+    case("rms_norm", ops.rms_norm, x(7, 100)),
+    case("rms_norm addend", lambda a: _twice(a, ops.rms_norm), x(37, 100)),
+    case("rms_norm gamma", ops.rms_norm, x(3, 7, 65), w(65)),
+    case("rms_norm wide", ops.rms_norm, x(3, 5001), w(5001)),
+    case("rms_norm many rows", ops.rms_norm, x(4099, 5), w(5)),
+    case("rms_norm residual", lambda a, g, r: ops.rms_norm(a, g, 0.1, offset=1, residual=r), x(7, 9), w(9), x(7, 9)),
+    case("rms_norm_grad", ops.rms_norm_grad, x(7, 1031), x(7, 1031), has_gradient=False),
+    case("rms_norm_grad gamma", ops.rms_norm_grad, x(7, 1031), x(7, 1031), w(1031), has_gradient=False),
+    case("layer_norm", ops.layer_norm, x(2, 7, 100), w(100), w(100)),
+]
+ROTATIONS = [
+    case("rope", lambda a: ops.rope(a, _rope(64)), x(2, 3, 7, 64)),
+    case("rope past, partial", lambda a: ops.rope(a, _rope(6), past_len=9), x(2, 3, 7, 21)),
+    case("rope halves", lambda a: ops.rope(a, _rope(10), 2, interleaved=False), x(2, 3, 7, 13)),
+    case("rope wide", lambda a: ops.rope(a, _rope(1030)), x(3, 1030)),
+    case("rope positions", lambda a, at: ops.rope(a, _rope(8), positions=at), x(2, 3, 7, 8), Ids((2, 7), 64)),
+    case(
+        "rope_qk normed",
+        lambda q, k, past: ops.rope_qk(q, k, _rope(20), past, norm_eps=1e-6),
+        *(x(2, 6, 7, 20), x(2, 2, 7, 20), Ids((), 50)),
+    ),
+]
+TOKENS = [
+    case("embedding", ops.embedding, x(65, 100), Ids((3, 7), 65)),
+    case("embedding many tokens", lambda t, i: _twice(t, lambda t: ops.embedding(t, i)), w(5, 9), Ids((9, 301), 5)),
+    case("embedding many rows", lambda t, i: ops.embedding(t, i, packed_f16=True), w(4099, 3), Ids((1500,), 4099)),
+    case("embedding wide", ops.embedding, w(3, 1031), Ids((7,), 3)),
+    case("cross_entropy", ops.cross_entropy, x(3, 7, 65, scale=3), Ids((3, 7), 65)),
+    case("cross_entropy wide", ops.cross_entropy, x(3, 5003, scale=3), Ids((3,), 5003)),
+    case(
+        "cross_entropy smoothed, with ignored rows",
+        lambda logits, labels: ops.cross_entropy(logits, labels, label_smoothing=0.1),
+        *(x(2500, 3), Ids((2500,), 3, lowest=-1)),
+    ),
+    case("scatter_sub", ops.scatter_sub, x(9, 1031), Ids((9,), 1031), x(9), has_gradient=False),
+]
+PRODUCTS = [
+    case("matmul odd", ops.matmul, x(37, 100), w(100, 65)),
+    case("matmul whole tiles", ops.matmul, x(2, 64, 128), x(128, 128, scale=0.1)),
+    case("matmul wide", ops.matmul, x(9, 1031), w(1031, 9)),
+    case("matmul split", lambda a, b: _twice(b, lambda b: a @ b), x(2100, 9), w(9, 13)),
+    case("matmul few rows", ops.matmul, x(3, 1100), w(1100, 65)),
+    case("matmul batched", ops.matmul, x(2, 3, 19, 5), x(3, 5, 11)),
+    case("matmul vectors", lambda a, b, c: (a @ b, c @ a, b @ b), x(2, 7, 5), x(5), x(7)),
+    case("linear", lambda a, b, r: ops.linear(a, b, dropout=_mask(a), residual=r), x(37, 20), w(20, 13), x(37, 13)),
+    case("mlp", lambda a, up, down: ops.mlp(a, up, down, residual=a), x(37, 20), w(20, 83), w(83, 20)),
+    case("mlp gelu", lambda a, up, down: ops.mlp(a, up, down, "gelu", dropout=_mask(a)), x(9, 7), w(7, 9), w(9, 5)),
+    case("qkv", lambda a, b: _twice(a, lambda a: ops.qkv(a, b, 2)[1]), x(2, 19, 32), w(32, 96)),
+    case("qkv odd heads, grouped", lambda a, b: ops.qkv(a, b, 4, 2), x(3, 7, 100), w(100, 8 * 25)),
+    case("qkv one token", lambda a, b: ops.qkv(a, b, 2), x(2, 1, 16), w(16, 48)),
+]
+ATTENTION = [
+    _attention("causal", (2, 2, 70, 32)),
+    _attention("merged, with dropout", (2, 3, 37, 16), merge_heads=True, dropout=True),
+    _attention("odd head, merged", (1, 2, 7, 21), merge_heads=True, scale=0.5),
+    _attention("grouped, more keys", (2, 4, 35, 72), (2, 2, 83, 72), dropout=True),
+    _attention("not causal", (1, 2, 67, 8), (1, 2, 41, 8), causal=False),
+    _attention("peaked", (1, 1, 200, 16), scores=8.0),
+    _attention("one query", (1, 2, 1, 64), (1, 2, 45, 64)),
+    _attention("long", (1, 1, 9, 8), (1, 1, 1101, 8)),
+    _attention("largest head", (1, 1, 19, 256)),
+]
+CASES = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *NORMS, *ROTATIONS, *TOKENS, *PRODUCTS, *ATTENTION]

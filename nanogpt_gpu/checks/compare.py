@@ -1,0 +1,59 @@
+"""Running one case of the op table on a device, against the float64 twins."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nanogpt_gpu import ops
+from nanogpt_gpu.checks.cases import Case, Floats
+from nanogpt_gpu.checks.gradcheck import as_list, gradcheck
+from nanogpt_gpu.runtime.devices import Device
+from nanogpt_gpu.tape import Tape
+from nanogpt_gpu.tensors import I32, Tensor, float64_oracle, tensor
+
+# Shares of a result's largest element. f32 rounds at 6e-8, and a GPU's exp and log may be off by some
+# hundred times that. f16 rounds at 5e-4, and a fused op rounds a few times.
+F32_TOLERANCE, PACKED_TOLERANCE = 2e-5, 4e-3
+
+
+def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> None:
+    """Raise AssertionError unless each output and each gradient is right."""
+    rng = np.random.default_rng(seed)
+    inputs = []
+    for spec in case.inputs:
+        x = tensor(spec.draw(rng), device=device)
+        inputs.append(ops.pack16(x) if packed and isinstance(spec, Floats) and not spec.weight else x)
+    actual = _results(case, inputs)
+    with float64_oracle():
+        expected = _results(case, [tensor(x.numpy()) for x in inputs])
+    rounded = any(x.packed_f16 for x in (*inputs, *actual.values()))
+    for name, result in actual.items():
+        assert_close(f"{case.name}: {name}", result, expected[name].numpy(), rounded)
+    if case.has_gradient:
+        gradcheck(case.function, inputs, elements=4, seed=seed)
+
+
+def _results(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    rng = np.random.default_rng(1)
+    with Tape() as tape:
+        outputs = as_list(case.function(*inputs))
+        terms = [(ops.unpack16(y) * rng.standard_normal(y.shape).astype(np.float16)).sum() for y in outputs]
+        total = sum(terms[1:], terms[0])
+    results = {f"output {i}": y for i, y in enumerate(outputs)}
+    if case.has_gradient:
+        sources = [x for x in inputs if x.dtype != I32]
+        for i, (x, dx) in enumerate(zip(sources, tape.gradient(total, sources), strict=True)):
+            if (dx.shape, dx.packed_f16) != (x.shape, x.packed_f16) and x.dtype == np.float32:
+                raise AssertionError(f"{case.name}: the gradient of {x} is {dx}.")
+            results[f"gradient {i}"] = dx
+    return results
+
+
+def assert_close(name: str, actual: Tensor, expected: np.ndarray, packed: bool) -> None:
+    values = actual.numpy()
+    if values.shape != expected.shape:
+        raise AssertionError(f"{name} has shape {values.shape}, and its twin {expected.shape}.")
+    errors = np.abs(values - expected)
+    if not errors.max() <= (PACKED_TOLERANCE if packed else F32_TOLERANCE) * np.abs(expected).max():
+        worst = tuple(int(c) for c in np.unravel_index(errors.argmax(), errors.shape))
+        raise AssertionError(f"{name}, element {worst}: {values[worst]:.6g}, but float64 gives {expected[worst]:.6g}.")

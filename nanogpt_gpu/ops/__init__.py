@@ -1,0 +1,27 @@
+"""The ops. Each module shows a public function with its gradient, its NumPy twin and its WGSL launch."""
+
+from nanogpt_gpu.ops.arithmetic import add, divide, multiply, power, subtract
+from nanogpt_gpu.ops.attention import attention
+from nanogpt_gpu.ops.attention.kv_cache import KVCache
+from nanogpt_gpu.ops.cross_entropy import cross_entropy, scatter_sub
+from nanogpt_gpu.ops.dropout import Dropout, dropout, manual_seed
+from nanogpt_gpu.ops.elementwise import assign, copy
+from nanogpt_gpu.ops.embedding import embedding
+from nanogpt_gpu.ops.matmul import linear, matmul, mlp
+from nanogpt_gpu.ops.pack16 import pack16, unpack16
+from nanogpt_gpu.ops.qkv import qkv
+from nanogpt_gpu.ops.reduction import reduce_max, reduce_mean, reduce_sum
+from nanogpt_gpu.ops.rms_norm import layer_norm, rms_norm, rms_norm_grad
+from nanogpt_gpu.ops.rope import RopeCache, rope, rope_qk
+from nanogpt_gpu.ops.sampling import sample
+from nanogpt_gpu.ops.shapes import broadcast_to, concat, index, repeat, reshape, transpose
+from nanogpt_gpu.ops.softmax import softmax
+from nanogpt_gpu.ops.unary import exp, gelu, log, relu, relu2, silu, sqrt, tanh
+
+__all__ = [
+    "Dropout", "KVCache", "RopeCache", "add", "assign", "attention", "broadcast_to", "concat", "copy",
+    "cross_entropy", "divide", "dropout", "embedding", "exp", "gelu", "index", "layer_norm", "linear", "log",
+    "manual_seed", "matmul", "mlp", "multiply", "pack16", "power", "qkv", "reduce_max", "reduce_mean",
+    "reduce_sum", "relu", "relu2", "repeat", "reshape", "rms_norm", "rms_norm_grad", "rope", "rope_qk", "sample",
+    "scatter_sub", "silu", "softmax", "sqrt", "subtract", "tanh", "transpose", "unpack16",
+]  # fmt: skip

@@ -1,0 +1,159 @@
+"""Attention, forwards and backwards, keeping only each row's log-sum-exp in between."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.arguments import mismatch, require_floats
+from nanogpt_gpu.ops.attention import tiling as tilings
+from nanogpt_gpu.ops.dropout import Dropout, as_dropout, mask_params
+from nanogpt_gpu.ops.pack16 import pack16, unpack16
+from nanogpt_gpu.ops.shapes import reshape, transpose
+from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, run
+from nanogpt_gpu.runtime.programs import Access, Program
+from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tensors import Tensor
+
+_EXCEPTIONS: dict[str, Access] = {"lse": "scalar", "delta": "scalar", "seed": "uniform", "past": "uniform"}
+FORWARD = Program("ops/attention/forward.wgsl", "octet", _EXCEPTIONS)
+BACKWARD = Program("ops/attention/backward.wgsl", "octet", _EXCEPTIONS)
+LARGEST_HEAD = 256
+
+
+class How(NamedTuple):
+    causal: bool
+    scale: float
+    mask: Dropout | None
+    merged: bool  # the result is (B, T, H D), not (B, H, T, D)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    dropout: Dropout | float | None = 0.0,
+    merge_heads: bool = False,
+    past_len: Tensor | None = None,
+) -> Tensor:
+    """`dropout(softmax(scale q k^T)) v` for `q` (B, H, T, D), and `k` and `v` (B, Hkv, S, D).
+
+    The causal mask aligns the last query with the last key. `merge_heads` gives (B, T, H D).
+    With `past_len`, `k` and `v` are a cache, of which only the first `past_len + T` positions count.
+    """
+    _check(q, k, v, causal)
+    batch, heads, time, size = q.shape
+    k, v = (x if x.packed_f16 == q.packed_f16 else pack16(x) if q.packed_f16 else unpack16(x) for x in (k, v))
+    # Heads that fill whole octets can be written side by side at once.
+    merged = merge_heads and size % 8 == 0
+    how = How(causal, size**-0.5 if scale is None else float(scale), as_dropout("attention", dropout, q.device), merged)
+    y, lse = q.new((batch, time, heads * size) if merged else q.shape), q.new((q.rows,), packed_f16=False)
+    run("Attention", (y, lse), q, k, v, past_len, how=how)
+
+    def backward(dy: Tensor, needs: Needs) -> Gradients:
+        if past_len is not None:
+            raise UserError("attention: a KV cache has no gradient. Train without one.")
+        return run("AttentionGrad", (q.new(), k.new(), v.new()), dy, q, k, v, y, lse, how=how)
+
+    record(y, (q, k, v), backward)
+    return reshape(transpose(y, (0, 2, 1, 3)), (batch, time, -1)) if merge_heads and not merged else y
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
+    require_floats("attention", q, k, v)
+    if k.shape != v.shape:
+        raise mismatch("attention", "k and v must have one shape", k=k, v=v)
+    if q.ndim != 4 or k.ndim != 4 or (len(q), q.width) != (len(k), k.width) or q.shape[1] % k.shape[1]:
+        raise mismatch("attention", "q must be (B, H, T, D) and k (B, Hkv, S, D), where Hkv divides H", q=q, k=k)
+    if causal and q.shape[2] > k.shape[2]:
+        raise mismatch("attention", "a causal mask needs at least as many keys as queries", q=q, k=k)
+    if q.width > LARGEST_HEAD:
+        raise mismatch("attention", f"a head has at most {LARGEST_HEAD} features", q=q, k=k)
+
+
+def _scores(q: np.ndarray, k: np.ndarray, how: How) -> np.ndarray:
+    """(B, H, S, T): keys run down, since NumPy is quick at reducing over any axis but a short last one."""
+    scores: np.ndarray = _for_each_query_head(k, q) @ (q * how.scale).mT
+    if how.causal:
+        keys, queries = scores.shape[-2:]
+        scores += np.tril(np.full((keys, queries), -np.inf, q.dtype), queries - keys - 1)
+    return scores
+
+
+def _for_each_query_head(x: np.ndarray, q: np.ndarray) -> np.ndarray:
+    return x if x.shape[1] == q.shape[1] else x.repeat(q.shape[1] // x.shape[1], axis=1)
+
+
+@kernel("Attention", "cpu")
+def _attention_numpy(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, past_len: np.ndarray | None, *, how: How
+) -> tuple[np.ndarray, np.ndarray]:
+    if past_len is not None:
+        k, v = (x[:, :, : past_len.item() + q.shape[2]] for x in (k, v))
+    weights = _scores(q, k, how)
+    peak = weights.max(-2, keepdims=True)
+    weights -= peak
+    total = np.exp(weights, out=weights).sum(-2, keepdims=True)
+    y = (how.mask.apply(weights.mT) if how.mask else weights.mT) @ _for_each_query_head(v, q)
+    y /= total.mT
+    return y.swapaxes(1, 2) if how.merged else y, peak + np.log(total)
+
+
+@kernel("AttentionGrad", "cpu")
+def _attention_grad_numpy(
+    dy: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, y: np.ndarray, lse: np.ndarray, *, how: How
+) -> tuple[np.ndarray, ...]:
+    if how.merged:
+        dy, y = (x.reshape(len(q), -1, q.shape[1], q.shape[3]).swapaxes(1, 2) for x in (dy, y))
+    probs = _scores(q, k, how)
+    probs -= lse.reshape(*q.shape[:2], 1, -1)
+    np.exp(probs, out=probs)
+    kept, dscores = probs, _for_each_query_head(v, q) @ dy.mT
+    if how.mask:
+        mask = how.mask.apply(np.ones_like(probs.mT)).mT
+        kept, dscores = probs * mask, dscores * mask
+    dscores -= np.vecdot(dy, y)[..., None, :]
+    dscores *= probs
+    dq, dk, dv = dscores.mT @ _for_each_query_head(k * how.scale, q), dscores @ (q * how.scale), kept @ dy
+    if k.shape != dk.shape:
+        dk, dv = (x.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2) for x in (dk, dv))
+    return dq, dk, dv
+
+
+@kernel("Attention", "webgpu")
+def _attention_wgsl(y: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, past: Tensor | None, *, how: How) -> None:
+    _launch("forward", q, k, {"v": v, "past": past}, {"y": y, "lse": lse}, how)
+
+
+@kernel("AttentionGrad", "webgpu")
+def _attention_grad_wgsl(
+    dq: Tensor, dk: Tensor, dv: Tensor, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, lse: Tensor, *, how: How
+) -> None:
+    # Two launches, since one would need float atomics for whichever gradient its workgroups share.
+    delta = lse.new()
+    _launch("queries", q, k, {"v": v, "dy": dy, "y": y, "lse": lse}, {"dq": dq, "delta": delta}, how)
+    _launch("keys", q, k, {"v": v, "dy": dy, "lse": lse, "delta": delta}, {"dk": dk, "dv": dv}, how)
+
+
+def _launch(
+    role: tilings.Role, q: Tensor, k: Tensor, reads: dict[str, Tensor | None], writes: dict[str, Tensor], how: How
+) -> None:
+    gpu = gpu_of(q)
+    unit = gpu.matrix_unit if q.packed_f16 else None
+    batch, heads, queries, size = q.shape
+    own = k if role == "keys" else q
+    own_heads = batch * own.shape[1]
+    tiling = tilings.choose_tiling(role, own_heads, own.shape[2], size, q.packed_f16, unit, gpu.limits.workgroup_bytes)
+    params = {"heads": heads, "share": heads // k.shape[1], "queries": queries, "keys": k.shape[2], "scale": how.scale}
+    products = {"forward": 2, "queries": 3, "keys": 4}[role]
+    launch(
+        FORWARD if role == "forward" else BACKWARD, own_heads * ceil_div(own.shape[2], tiling.own_rows),
+        {"q": q, "k": k, **reads, "seed": how.mask.seed if how.mask else None}, writes,
+        {**params, "own_heads": own_heads, **mask_params(how.mask)},
+        label=f"Attention {role}", flops=products * q.size * k.shape[2] * (1 if how.causal else 2),
+        role=role, tiling=tiling, threads=tiling.threads, unit=unit, head_octets=ceil_div(size, 8),
+        causal=how.causal, merged=how.merged,
+    )  # fmt: skip

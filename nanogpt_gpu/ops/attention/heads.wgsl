@@ -1,0 +1,35 @@
+{# What the forward and backward kernels share. A `head` counts through the batch and its heads. #}
+{% if seed %}
+{% include "ops/mask.wgsl" %}
+{% endif %}
+var<workgroup> tiles: array<vec4u, {{ tiling.slots }}>;
+const OWN = {{ tiling.own_rows }}u;
+const STREAMED = {{ tiling.streamed_rows }}u;
+const OCTETS = {{ head_octets }}u;
+const LOG2_E = 1.4426950408889634;  // scores are kept in bits, since exp2 is what the hardware has
+alias Stored = {{ "vec4u" if q.packed else "Octet" }};
+
+fn key_count() -> u32 { return {{ "min(u32(past.x) + p.queries, p.keys)" if past | default(None) else "p.keys" }}; }
+
+// A query sees the keys before this one.
+fn key_limit(query: u32) -> u32 {
+  return {{ "min(query + 1 + key_count() - p.queries, key_count())" if causal else "key_count()" }};
+}
+
+fn query_at(head: u32, row: u32) -> u32 { return (head * p.queries + row) * OCTETS; }
+fn key_at(head: u32, row: u32) -> u32 { return (head * p.keys + row) * OCTETS; }
+fn result_at(head: u32, row: u32) -> u32 {
+  return {{ "((head / p.heads * p.queries + row) * p.heads + head % p.heads) * OCTETS" if merged else "query_at(head, row)" }};
+}
+
+{% for name, at, count in (("q", "query_at", "p.queries"), ("k", "key_at", "key_count()"), ("v", "key_at", "key_count()"), ("dy", "result_at", "p.queries")) %}
+{% if name != "dy" or role != "forward" %}
+fn fetch_{{ name }}(head: u32, row: u32, octet: u32) -> Stored {
+  if (row >= {{ count }} || octet >= OCTETS) { return Stored(); }
+  return raw_{{ name }}({{ at }}(head, row) + octet);
+}
+{% endif %}
+{% endfor %}
+
+// The quad where a query's row of the dropout mask starts.
+fn mask_row(head: u32, query: u32) -> u32 { return (head * p.queries + query) * (padded(key_count()) / 4); }

@@ -1,0 +1,99 @@
+"""Kernels that move elements without changing them. On a GPU they are one strided copy."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from nanogpt_gpu.ops.strides import numbered, stored_strides
+from nanogpt_gpu.registry import ceil_div, kernel, launch
+from nanogpt_gpu.runtime.programs import THREADS, Program
+from nanogpt_gpu.tensors import Shape, Tensor, padded
+
+Window: TypeAlias = Sequence[range]  # the indices taken along each axis
+PROGRAM = Program("ops/copying.wgsl")
+
+
+def whole(shape: Shape) -> list[range]:
+    return [range(size) for size in shape]
+
+
+def _slices(window: Window) -> tuple[slice, ...]:
+    return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in window)
+
+
+@kernel("Reshape", "cpu")
+def _reshape_numpy(x: np.ndarray) -> np.ndarray:
+    return x.copy()  # `run` gives it the output's shape
+
+
+@kernel("Transpose", "cpu")
+def _transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
+    return x.transpose(axes).copy()
+
+
+@kernel("Slice", "cpu")
+def _slice_numpy(x: np.ndarray, *, window: Window) -> np.ndarray:
+    return np.array(x[_slices(window)])
+
+
+@kernel("Place", "cpu")
+def _place_numpy(target: np.ndarray, x: np.ndarray, *, window: Window) -> tuple[()]:
+    target[_slices(window)] = x
+    return ()
+
+
+@kernel("Reshape", "webgpu")
+def _reshape_wgsl(y: Tensor, x: Tensor) -> None:
+    if x.width == y.width or x.width % 8 == y.width % 8 == 0:
+        _copy("Reshape", y, [range(y.rows), range(y.width)], x, 0, [padded(y.width), 1], (y.rows, y.width))
+    else:
+        _copy("Reshape", y, [range(y.rows), range(y.width)], x, 0, [y.width, 1], (y.rows, y.width), reflow=True)
+
+
+@kernel("Transpose", "webgpu")
+def _transpose_wgsl(y: Tensor, x: Tensor, *, axes: Sequence[int]) -> None:
+    strides = stored_strides(x.shape, x.ndim)
+    _copy("Transpose", y, whole(y.shape), x, 0, [strides[axis] for axis in axes], y.shape)
+
+
+@kernel("Slice", "webgpu")
+def _slice_wgsl(y: Tensor, x: Tensor, *, window: Window) -> None:
+    along = list(zip(window, stored_strides(x.shape, x.ndim), strict=True))
+    start = sum(r.start * stride for r, stride in along)
+    _copy("Slice", y, whole(y.shape), x, start, [r.step * stride for r, stride in along], y.shape)
+
+
+@kernel("Place", "webgpu")
+def _place_wgsl(target: Tensor, x: Tensor, *, window: Window) -> None:
+    start, strides = 0, stored_strides(x.shape, x.ndim)
+    if window[-1].step < 0:  # the kernel walks a row forwards
+        start, strides[-1] = (x.width - 1) * strides[-1], -strides[-1]
+        window = [*window[:-1], window[-1][::-1]]
+    _copy("Place", target, window, x, start, strides, target.shape)
+
+
+def _copy(
+    label: str, y: Tensor, window: Window, x: Tensor, start: int, strides: list[int], shape: Shape, reflow: bool = False
+) -> None:
+    """Fill `window` of `y`, seen as `shape`, with the elements of `x` at `start` plus coordinates times `strides`."""
+    *outer, columns = window
+    along = list(zip(outer, stored_strides(shape, len(shape)), strict=False))
+    ends_row = columns[-1] == y.width - 1  # then it writes the row's padding too
+    row_quads = (padded(y.width) // 4 if ends_row else columns[-1] // 4 + 1) - columns.start // 4
+    quads = math.prod(map(len, outer)) * row_quads
+    params = {
+        **{"quads": quads, "row_quads": row_quads, "width": y.width, "x_width": x.width},
+        **{"first": columns.start, "step": columns.step, "count": len(columns)},
+        **{"x_start": start, "x_step": strides[-1] % 2**32, "y_start": sum(r.start * s for r, s in along)},
+        **numbered("size", [len(r) for r in outer]),
+        **numbered("x", strides[:-1]),
+        **numbered("y", [r.step * stride for r, stride in along]),
+    }
+    aligned = not reflow and strides[-1] == columns.step == 1 and start % 4 == columns.start % 4 == 0
+    launch(
+        PROGRAM, ceil_div(quads, THREADS), {"x": x}, {"y": y}, params, label=label,
+        axes=len(outer), reflow=reflow, aligned=aligned and all(s % 4 == 0 for s in strides[:-1]),
+        partial=len(columns) < y.width,
+    )  # fmt: skip

@@ -1,0 +1,123 @@
+"""Cross-entropy: log-sum-exp forwards, and EfficientScatterSub backwards, with no one-hot array."""
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
+from nanogpt_gpu.ops.rows import RowLayout, row_layout
+from nanogpt_gpu.registry import fault_of, kernel, launch, run
+from nanogpt_gpu.runtime.programs import THREADS, Program
+from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tensors import Tensor
+
+ROWS = Program("ops/cross_entropy.wgsl")
+MEAN = Program("ops/cross_entropy_mean.wgsl")
+SCATTER_SUB = Program("ops/scatter_sub.wgsl")
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, *, ignore_index: int = -1, label_smoothing: float = 0.0) -> Tensor:
+    """The mean loss, in nats, over the rows whose label is not `ignore_index`; 0 if there are none."""
+    _check("cross_entropy", logits, labels, ignore_index)
+    if not 0 <= label_smoothing <= 1:
+        raise UserError(f"cross_entropy: label_smoothing must be from 0 to 1, not {label_smoothing}.")
+    smoothing = float(label_smoothing)
+    # Each row's `stats` are its largest logit, 1 / sum(exp(logit - largest)), its loss, and 1 if it counts.
+    loss, count, stats = (logits.new(shape, packed_f16=False) for shape in ((), (), (logits.rows, 4)))
+    run("CrossEntropy", (loss, count, stats), logits, labels, ignored=ignore_index, smoothing=smoothing)
+
+    def backward(dy: Tensor, needs: Needs) -> Gradients:
+        inputs = (logits, labels, dy, stats, count)
+        return run("EfficientScatterSub", logits.new(), *inputs, ignored=ignore_index, smoothing=smoothing), None
+
+    return record(loss, (logits, labels), backward)
+
+
+def scatter_sub(probs: Tensor, labels: Tensor, dy: Tensor) -> Tensor:
+    """`(probs - one_hot(labels)) * dy`, with one `dy` for each row. A row labelled -1 gives zeros."""
+    _check("scatter_sub", probs, labels, -1)
+    require_floats("scatter_sub", dy)
+    if dy.shape != labels.shape:
+        raise mismatch("scatter_sub", "dy needs one value for each label", labels=labels, dy=dy)
+    return run("EfficientScatterSub", probs.new(), probs, labels, dy, None, None, ignored=-1, smoothing=0.0)
+
+
+def _check(op: str, x: Tensor, labels: Tensor, ignored: int) -> None:
+    require_floats(op, x)
+    require_ids(op, "labels", labels, x.width, ignored)
+    if x.ndim == 0 or labels.shape != x.shape[:-1]:
+        raise mismatch(op, "each row needs one label", rows=x, labels=labels)
+
+
+@kernel("CrossEntropy", "cpu")
+def _cross_entropy_numpy(
+    logits: np.ndarray, labels: np.ndarray, *, ignored: int, smoothing: float
+) -> tuple[np.ndarray, ...]:
+    x, counted = logits.reshape(labels.size, -1), labels.ravel() != ignored
+    peak = x.max(-1)
+    total = np.exp(x - peak[:, None]).sum(-1)
+    target = x[np.arange(len(x)), labels.ravel() * counted]
+    if smoothing:
+        target = (1 - smoothing) * target + smoothing * x.mean(-1)
+    losses = np.where(counted, np.log(total) + (peak - target), 0)
+    count = np.maximum(counted.sum(dtype=x.dtype), 1)
+    return losses.sum() / count, count, np.stack([peak, 1 / total, losses, counted], -1)
+
+
+@kernel("EfficientScatterSub", "cpu")
+def _scatter_sub_numpy(
+    x: np.ndarray,
+    labels: np.ndarray,
+    dy: np.ndarray,
+    stats: np.ndarray | None,
+    count: np.ndarray | None,
+    *,
+    ignored: int,
+    smoothing: float,
+) -> np.ndarray:
+    """`x` holds probabilities or, given `stats`, logits; then `dy` is the gradient of the mean loss."""
+    x, counted = x.reshape(labels.size, -1), labels.ravel() != ignored
+    out: np.ndarray = (x if stats is None else np.exp(x - stats[:, :1]) * stats[:, 1:2]) - smoothing / x.shape[1]
+    out[np.arange(len(x)), labels.ravel() * counted] -= 1 - smoothing
+    out *= dy.reshape(-1, 1) if count is None else dy / count
+    out[~counted] = 0
+    return out
+
+
+def _params(x: Tensor, labels: Tensor, ignored: int, smoothing: float) -> dict[str, float]:
+    sizes = {"rows": x.rows, "width": x.width, "label_width": labels.width}
+    return {**sizes, "ignored": ignored % 2**32, "smoothing": smoothing}
+
+
+@kernel("CrossEntropy", "webgpu")
+def _cross_entropy_wgsl(
+    loss: Tensor, count: Tensor, stats: Tensor, x: Tensor, labels: Tensor, *, ignored: int, smoothing: float
+) -> None:
+    layout = row_layout(x.width)
+    launch(
+        ROWS, layout.groups(x.rows), {"x": x, "labels": labels}, {"stats": stats, "fault": fault_of(x)},
+        _params(x, labels, ignored, smoothing), label="CrossEntropy", layout=layout,
+    )  # fmt: skip
+    launch(
+        MEAN, 1, {"stats": stats}, {"loss": loss, "count": count}, {"rows": x.rows},
+        label="CrossEntropy mean", layout=RowLayout(THREADS, 1),
+    )  # fmt: skip
+
+
+@kernel("EfficientScatterSub", "webgpu")
+def _scatter_sub_wgsl(
+    out: Tensor,
+    x: Tensor,
+    labels: Tensor,
+    dy: Tensor,
+    stats: Tensor | None,
+    count: Tensor | None,
+    *,
+    ignored: int,
+    smoothing: float,
+) -> None:
+    layout = row_layout(x.width)
+    launch(
+        SCATTER_SUB, layout.groups(x.rows), {"x": x, "labels": labels, "dy": dy, "stats": stats, "count": count},
+        {"out": out, "fault": fault_of(x)}, _params(x, labels, ignored, smoothing),
+        label="EfficientScatterSub", layout=layout,
+    )  # fmt: skip

@@ -1,0 +1,111 @@
+"""Dropout. A mask is never stored: any kernel recomputes it from (seed, step, site, index)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.arguments import require_floats
+from nanogpt_gpu.registry import ceil_div, kernel, launch, run
+from nanogpt_gpu.runtime.devices import CPU, Device
+from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.runtime.programs import THREADS, Program
+from nanogpt_gpu.tape import record
+from nanogpt_gpu.tensors import Shape, Tensor, in_float64, padded, tensor
+
+PROGRAM = Program("ops/dropout.wgsl", access="octet", exceptions={"seed": "uniform"})
+GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: multiplying by it spreads consecutive indices
+
+_counters: dict[Device, Tensor] = {}  # (seed, draws) for ops that are given only a rate
+_seed = 0
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """One mask. `seed` holds the integers (seed, step); `site` tells the masks of one step apart."""
+
+    rate: float
+    seed: Tensor
+    site: int = 0
+
+    @property
+    def threshold(self) -> int:
+        """An element is kept if its 16 random bits reach this."""
+        return min(round(self.rate * 65536), 65535)
+
+    @property
+    def scale(self) -> float:
+        return 65536 / (65536 - self.threshold)
+
+    def keeps(self, shape: Shape) -> np.ndarray:
+        """The mask, as random.wgsl computes it: each hash serves two neighbours in a padded row."""
+        width = shape[-1] if shape else 1
+        bits = random_bits(self.seed.numpy(), self.site, math.prod(shape[:-1]) * padded(width) // 2)
+        return (bits.view(np.uint16).reshape(-1, padded(width))[:, :width] >= self.threshold).reshape(shape)
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(x * self.keeps(x.shape) * self.scale)
+
+
+def random_bits(seed: np.ndarray, site: int, count: int) -> np.ndarray:
+    first, second = seed.astype(np.uint32).reshape(2, 1)
+    key = _mix(_mix(_mix(first + np.uint32(GOLDEN)) + second) + np.uint32(site))
+    return _mix(np.arange(count, dtype=np.uint32) * np.uint32(GOLDEN) + key)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """MurmurHash3's finalizer."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return np.asarray(x ^ x >> 16)
+
+
+def manual_seed(seed: int) -> None:
+    """Restart the masks of ops that are given a rate and no `Dropout`."""
+    global _seed
+    _seed = seed % 2**31
+    for counter in _counters.values():
+        counter.assign([_seed, 0])
+
+
+def as_dropout(op: str, dropout: Dropout | float | None, device: Device) -> Dropout | None:
+    """What an op's `dropout` argument means. A bare rate draws a new mask on each call, replayed or not."""
+    rate = dropout.rate if isinstance(dropout, Dropout) else dropout or 0.0
+    if not 0 <= rate < 1:
+        raise UserError(f"{op}: the dropout rate must be at least 0 and below 1, not {rate}.")
+    if rate == 0 or isinstance(dropout, Dropout):
+        return dropout if rate and isinstance(dropout, Dropout) else None
+    device = CPU if in_float64.get() else device
+    if device not in _counters:
+        _counters[device] = tensor([_seed, 0], device=device)
+        if isinstance(device, Gpu) and device.recording:
+            device.recording.uploads.pop()  # it outlasts this recording, so replays must not reset it
+    seed = _counters[device] + np.array([0, 1])
+    _counters[device].assign(seed)
+    return Dropout(rate, seed)
+
+
+def mask_params(mask: Dropout | None) -> dict[str, float]:
+    return {"site": mask.site, "threshold": mask.threshold, "keep_scale": mask.scale} if mask else {}
+
+
+def dropout(x: Tensor, rate: Dropout | float | None) -> Tensor:
+    """Zero each element with probability `rate`, and scale the rest up to keep the mean."""
+    require_floats("dropout", x)
+    mask = as_dropout("dropout", rate, x.device)
+    if mask is None:
+        return x
+    return record(run("Dropout", x.new(), x, mask=mask), (x,), lambda dy, _: (dropout(dy, mask),))
+
+
+@kernel("Dropout", "cpu")
+def _dropout_numpy(x: np.ndarray, *, mask: Dropout) -> np.ndarray:
+    return mask.apply(x)
+
+
+@kernel("Dropout", "webgpu")
+def _dropout_wgsl(y: Tensor, x: Tensor, *, mask: Dropout) -> None:
+    octets = x.rows * padded(x.width) // 8
+    params = {"octets": octets, **mask_params(mask)}
+    launch(PROGRAM, ceil_div(octets, THREADS), {"x": x, "seed": mask.seed}, {"y": y}, params, label="Dropout")

@@ -1,0 +1,69 @@
+"""Looking up rows of a table."""
+
+import numpy as np
+
+from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
+from nanogpt_gpu.ops.reducing import reduce_wgsl
+from nanogpt_gpu.registry import ceil_div, fault_of, kernel, launch, power_of_two, run
+from nanogpt_gpu.runtime.programs import THREADS, Program
+from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tensors import Tensor, padded
+
+FORWARD = Program("ops/embedding.wgsl")
+BACKWARD = Program("ops/embedding_grad.wgsl")
+BUSY_GROUPS = 4096
+
+
+def embedding(table: Tensor, ids: Tensor, *, packed_f16: bool | None = None) -> Tensor:
+    """`table[ids]`: (V, C) and (...) give (..., C), in the table's format unless `packed_f16` says."""
+    require_floats("embedding", table)
+    if table.ndim != 2:
+        raise mismatch("embedding", "the table must be a matrix", table=table, ids=ids)
+    require_ids("embedding", "ids", ids, len(table))
+    y = run("Embedding", table.new((*ids.shape, table.width), packed_f16), table, ids)
+
+    def backward(dy: Tensor, needs: Needs) -> Gradients:
+        return run("EmbeddingGrad", needs.output(table), dy, ids, needs.addend(table), entries=len(table)), None
+
+    return record(y, (table, ids), backward)
+
+
+@kernel("Embedding", "cpu")
+def _embedding_numpy(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    return table.take(ids, axis=0)
+
+
+@kernel("EmbeddingGrad", "cpu")
+def _embedding_grad_numpy(dy: np.ndarray, ids: np.ndarray, addend: np.ndarray | None, *, entries: int) -> np.ndarray:
+    dtable = np.zeros((entries, dy.shape[-1]), dy.dtype) if addend is None else addend.copy()
+    order = np.argsort(ids, axis=None, kind="stable")  # sums over sorted runs beat np.add.at
+    used, starts = np.unique(ids.ravel()[order], return_index=True)
+    dtable[used] += np.add.reduceat(dy.reshape(ids.size, -1)[order], starts)
+    return dtable
+
+
+@kernel("Embedding", "webgpu")
+def _embedding_wgsl(y: Tensor, table: Tensor, ids: Tensor) -> None:
+    row_quads = padded(y.width) // 4
+    params = {"quads": y.rows * row_quads, "row_quads": row_quads, "entries": len(table), "id_width": ids.width}
+    groups = ceil_div(params["quads"], THREADS)
+    launch(FORWARD, groups, {"table": table, "ids": ids}, {"y": y, "fault": fault_of(y)}, params, label="Embedding")
+
+
+@kernel("EmbeddingGrad", "webgpu")
+def _embedding_grad_wgsl(dtable: Tensor, dy: Tensor, ids: Tensor, addend: Tensor | None, *, entries: int) -> None:
+    # A small vocabulary has few rows that each gather many tokens, so the tokens are cut into pieces.
+    row_quads = padded(dy.width) // 4
+    threads = min(THREADS, max(32, power_of_two(row_quads)))
+    id_quads = ids.rows * padded(ids.width) // 4
+    piece_quads = max(16, ceil_div(id_quads, ceil_div(BUSY_GROUPS, entries)))
+    pieces, strips = ceil_div(id_quads, piece_quads), ceil_div(row_quads, threads)
+    out = dtable if pieces == 1 else dy.new((pieces, *dtable.shape), packed_f16=False)
+    params = {"entries": entries, "strips": strips, "row_quads": row_quads, "id_width": ids.width}
+    launch(
+        BACKWARD, pieces * entries * strips, {"dy": dy, "ids": ids, "addend": addend if pieces == 1 else None},
+        {"out": out}, {**params, "id_quads": id_quads, "piece_quads": piece_quads},
+        label="EmbeddingGrad", threads=threads,
+    )  # fmt: skip
+    if pieces > 1:
+        reduce_wgsl(dtable, out, addend, how="sum", axis=0)

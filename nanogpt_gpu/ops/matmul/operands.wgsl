@@ -1,0 +1,60 @@
+{# The loader and the epilogue, which every inner loop shares. #}
+{% if formula %}
+{% include "ops/functions.wgsl" %}
+{% endif %}
+{% if seed %}
+{% include "ops/mask.wgsl" %}
+{% endif %}
+
+{# Runs `access(tensor)` on index `i` of the tensor that holds (batch, row, octet) of an operand. #}
+{% macro locate(name) %}
+{% if heads and heads[0] == name %}
+{% set _, q_heads, kv_heads, octets = heads %}
+  let head = octet / {{ octets }};
+  let is_query = head < {{ q_heads }};
+  let own_head = select((head - {{ q_heads }}) % {{ kv_heads }}, head, is_query);
+  let own_heads = select({{ kv_heads }}u, {{ q_heads }}u, is_query);
+  let i = ((row / p.time * own_heads + own_head) * p.time + row % p.time) * {{ octets }} + octet % {{ octets }};
+  if (is_query) { {{ caller("q") }} } else if (head < {{ q_heads + kv_heads }}) { {{ caller("k") }} } else { {{ caller("v") }} }
+{% else %}
+  let i = (batch * p.{{ name }}_rows + row) * p.{{ name }}_octets + octet;
+  {{ caller(name) }}
+{% endif %}
+{% endmacro %}
+
+{% for name, tensor in (("a", a | default(q)), ("b", b | default(q))) %}
+alias Stored_{{ name }} = {{ "vec4u" if tensor.packed else "Octet" }};
+
+fn fetch_{{ name }}(batch: u32, row: u32, octet: u32) -> Stored_{{ name }} {
+{% if not whole %}
+  if (row >= p.{{ name }}_rows || octet >= p.{{ name }}_octets) { return Stored_{{ name }}(); }
+{% endif %}
+{% call(part) locate(name) %}return raw_{{ part }}(i);{% endcall %}
+}
+
+fn widen_{{ name }}(stored: Stored_{{ name }}) -> Octet { return {{ "unpack_octet" if tensor.packed }}(stored); }
+
+{% endfor %}
+{% if formula %}
+fn apply_formula(a: vec4f, b: vec4f) -> vec4f { return {{ formula }}; }
+{% endif %}
+
+fn finish(batch: u32, row: u32, octet: u32, sums: Octet) {
+{% if not whole %}
+  if (row >= p.c_rows || octet >= p.c_octets) { return; }
+{% endif %}
+  let at = (batch * p.c_rows + row) * p.c_octets + octet;
+  var value = sums;
+{% if before %}
+  store_before(at, value);
+{% endif %}
+{% if formula %}
+  let first = {{ "load_saved(at)" if saved else "value" }};
+  value = Octet(apply_formula(first[0], value[0]), apply_formula(first[1], value[1]));
+{% endif %}
+{% if seed %}
+  value = drop_octet(value, random_key(), at);
+{% endif %}
+  value = p.scale * value{{ " + p.addend_scale * load_addend(at)" if addend }};
+{% call(part) locate("c") %}store_{{ part }}(i, value);{% endcall %}
+}

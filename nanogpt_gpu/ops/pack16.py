@@ -1,0 +1,45 @@
+"""Pack16 and Unpack16: between f32 and pairs of f16 in a u32, the even element in the low half."""
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.arguments import require_floats
+from nanogpt_gpu.ops.copying import whole
+from nanogpt_gpu.ops.elementwise import SCALE, evaluate
+from nanogpt_gpu.ops.shapes import pad
+from nanogpt_gpu.registry import ceil_div, kernel, run
+from nanogpt_gpu.tape import record
+from nanogpt_gpu.tensors import Tensor
+
+
+def pack16(x: Tensor, scaling: float = 1.0, padding: int = 0) -> Tensor:
+    """`x * scaling` rounded to f16. `padding` rounds the last two axes up to its multiple, with zeros."""
+    require_floats("pack16", x)
+    if padding < 0 or padding % 4:
+        raise UserError(f"pack16: padding must be 0 or a positive multiple of 4, not {padding}.")
+    y = _convert(x, scaling, packed_f16=True)
+    shape = (*x.shape[:-2], *(ceil_div(size, padding or 1) * (padding or 1) for size in x.shape[-2:]))
+    return y if shape == x.shape else pad(y, shape, whole(x.shape))
+
+
+def unpack16(x: Tensor, scaling: float = 1.0) -> Tensor:
+    """`x * scaling` in f32."""
+    require_floats("unpack16", x)
+    return _convert(x, scaling, packed_f16=False)
+
+
+def _convert(x: Tensor, scaling: float, packed_f16: bool) -> Tensor:
+    y = run("Pack16" if packed_f16 else "Unpack16", x.new(packed_f16=packed_f16), x, scaling=float(scaling))
+    return record(y, (x,), lambda dy, _: (_convert(dy, scaling, x.packed_f16),))
+
+
+@kernel("Pack16", "cpu")
+@kernel("Unpack16", "cpu")
+def _convert_numpy(x: np.ndarray, *, scaling: float) -> np.ndarray:
+    return x * scaling  # `run` rounds a packed output through float16
+
+
+@kernel("Pack16", "webgpu")
+@kernel("Unpack16", "webgpu")
+def _convert_wgsl(y: Tensor, x: Tensor, *, scaling: float) -> None:
+    evaluate(SCALE, y, x, scaling)  # the tensors' accessors do the packing

@@ -1,0 +1,52 @@
+"""The kernel that sums, or takes the maximum, along one axis."""
+
+import math
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two, run
+from nanogpt_gpu.runtime.programs import THREADS, Program
+from nanogpt_gpu.tensors import Tensor, padded
+
+Reduction: TypeAlias = Literal["sum", "max"]
+PROGRAM = Program("ops/reducing.wgsl")
+BUSY_THREADS = 1 << 16  # about what it takes to fill a large GPU's memory bus
+LONGEST_LOOP = 256  # a thread that would loop longer shares the work with other workgroups
+
+
+def reduce_axis(how: Reduction, x: Tensor, axis: int) -> Tensor:
+    """An f32 tensor whose `axis` has size 1. The tape sees nothing."""
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return run("Reduce", x.new(shape, packed_f16=False), x, None, how=how, axis=axis)
+
+
+@kernel("Reduce", "cpu")
+def _reduce_numpy(x: np.ndarray, addend: np.ndarray | None, *, how: Reduction, axis: int) -> np.ndarray:
+    result: np.ndarray = x.sum(axis, keepdims=True) if how == "sum" else x.max(axis, keepdims=True)
+    return result if addend is None else result + addend
+
+
+@kernel("Reduce", "webgpu")
+def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction, axis: int) -> None:
+    """`x` is seen as (outer, length, inner) quads, and `lanes` threads share each result."""
+    along_rows = axis == x.ndim - 1
+    row_quads = padded(x.width) // 4
+    outer = math.prod(x.shape[:axis])
+    length = row_quads if along_rows else x.shape[axis]
+    inner = 1 if along_rows else math.prod(x.shape[axis + 1 : -1]) * row_quads
+    lanes = power_of_two(ceil_div(length, 4))
+    if not along_rows:  # neighbouring threads read neighbouring quads, for as long as there are enough
+        lanes = min(lanes, power_of_two(BUSY_THREADS // (outer * inner)), THREADS // min(8, power_of_two(inner)))
+    lanes = min(lanes, THREADS)
+    pieces = ceil_div(length, lanes * LONGEST_LOOP)
+    kept = (1,) if along_rows else (inner // row_quads, x.width)
+    partial = out if pieces == 1 else x.new((outer, pieces, *kept), packed_f16=False)
+    results = outer * pieces * inner
+    params = {"results": results, "pieces": pieces, "length": length, "inner": inner, "width": x.width}
+    launch(
+        PROGRAM, ceil_div(results * lanes, THREADS), {"x": x, "addend": addend if pieces == 1 else None},
+        {"out": partial}, params, label="Reduce", how=how, lanes=lanes, along_rows=along_rows,
+    )  # fmt: skip
+    if pieces > 1:
+        reduce_wgsl(out, partial, addend, how=how, axis=1)

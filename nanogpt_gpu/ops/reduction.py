@@ -1,0 +1,58 @@
+"""Sums, means and maxima. They accumulate in f32, and the result is f32 for packed input too."""
+
+import math
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.arguments import positive_axis, require_floats
+from nanogpt_gpu.ops.elementwise import IDENTITY, Formula, evaluate
+from nanogpt_gpu.ops.reducing import Reduction, reduce_axis
+from nanogpt_gpu.ops.shapes import reshape
+from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tensors import Axes, Tensor
+
+IS_EQUAL = Formula(lambda a, b: (a == b).astype(a.dtype), "vec4f(a == b)")
+SHARE = Formula(lambda hits, count, dy: hits / count * dy, "a / b * c")
+
+
+def reduce_sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    axes = _axes("sum", x, axis)
+    y = _reduce("sum", x, axes)
+    record(y, (x,), lambda dy, _: (evaluate(IDENTITY, x.new(), dy),))
+    return y if keepdims else _squeeze(y, axes)
+
+
+def reduce_mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return reduce_sum(x, axis, keepdims) / math.prod(x.shape[a] for a in _axes("mean", x, axis))
+
+
+def reduce_max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Elements that tie for the maximum share its gradient."""
+    axes = _axes("max", x, axis)
+    y = _reduce("max", x, axes)
+
+    def backward(dy: Tensor, needs: Needs) -> Gradients:
+        hits = evaluate(IS_EQUAL, x.new(), x, y)
+        return (evaluate(SHARE, x.new(), hits, _reduce("sum", hits, axes), dy),)
+
+    record(y, (x,), backward)
+    return y if keepdims else _squeeze(y, axes)
+
+
+def _axes(op: str, x: Tensor, axis: Axes) -> list[int]:
+    require_floats(op, x)
+    given = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = sorted({positive_axis(op, a, x.ndim) for a in given})
+    if len(axes) < len(given):
+        raise UserError(f"{op}: axes {tuple(given)} name one axis twice.")
+    return axes
+
+
+def _reduce(how: Reduction, x: Tensor, axes: list[int]) -> Tensor:
+    y = x
+    for axis in sorted(axes, key=lambda axis: -x.shape[axis]):  # the longest first leaves the least to read
+        y = reduce_axis(how, y, axis)
+    return y if axes else evaluate(IDENTITY, x.new(packed_f16=False), x)
+
+
+def _squeeze(y: Tensor, axes: list[int]) -> Tensor:
+    return reshape(y, [size for axis, size in enumerate(y.shape) if axis not in axes])

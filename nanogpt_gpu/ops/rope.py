@@ -1,0 +1,180 @@
+"""Rope: rotate pairs of features by an angle that grows with the position."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
+from nanogpt_gpu.ops.rms_norm import rms_norm_grad_numpy, rms_norm_numpy
+from nanogpt_gpu.ops.rows import row_layout
+from nanogpt_gpu.registry import fault_of, kernel, launch, run
+from nanogpt_gpu.runtime.devices import Device
+from nanogpt_gpu.runtime.programs import Program
+from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tensors import Tensor, tensor
+
+PROGRAM = Program("ops/rope.wgsl")
+
+
+class RopeCache:
+    """The cosine and sine of each pair's angle at each position, computed once, in float64."""
+
+    def __init__(self, rotary_dim: int, length: int, theta: float = 10000.0) -> None:
+        if rotary_dim < 2 or rotary_dim % 2:
+            raise UserError(f"RopeCache: rotary_dim must be even and positive, not {rotary_dim}.")
+        if length < 1 or theta <= 0:
+            raise UserError(f"RopeCache: length and theta must be positive, not {length} and {theta}.")
+        self.rotary_dim, self.length = rotary_dim, length
+        angles = np.outer(np.arange(length), float(theta) ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
+        self.turns = np.exp(1j * angles)  # (length, pairs): cos + i sin
+        self._tables: dict[Device, Tensor] = {}
+
+    def table(self, device: Device) -> Tensor:
+        """(length, rotary_dim): cos, sin, cos, sin, ..."""
+        if device not in self._tables:
+            self._tables[device] = tensor(self.turns.view(np.float64), device=device)
+        return self._tables[device]
+
+
+@dataclass(frozen=True)
+class Rotation:
+    cache: RopeCache
+    past_len: int
+    interleaved: bool
+    norm_eps: float | None  # RMSNorm comes first, unless this is None
+    backward: bool = False
+
+
+def rope(
+    x: Tensor, cache: RopeCache, past_len: int | Tensor = 0, *, interleaved: bool = True, positions: Tensor | None = None
+) -> Tensor:
+    """Rotate `x` (..., T, D) as positions `past_len + t`, or as `positions` (B, T).
+
+    Pairs are neighbours if `interleaved`, else half of `rotary_dim` apart. Later features pass through.
+    """
+    return _rope((x,), cache, past_len, interleaved, positions, None)[0]
+
+
+def rope_qk(
+    q: Tensor,
+    k: Tensor,
+    cache: RopeCache,
+    past_len: int | Tensor = 0,
+    *,
+    interleaved: bool = True,
+    positions: Tensor | None = None,
+    norm_eps: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rope` of both in one launch. Given `norm_eps`, each head first goes through `rms_norm`."""
+    if (q.ndim, q.shape[:1], q.shape[-2:]) != (k.ndim, k.shape[:1], k.shape[-2:]):
+        raise mismatch("rope", "q and k may differ only in their number of heads", q=q, k=k)
+    q, k = _rope((q, k), cache, past_len, interleaved, positions, norm_eps)
+    return q, k
+
+
+def _rope(
+    xs: tuple[Tensor, ...],
+    cache: RopeCache,
+    past_len: int | Tensor,
+    interleaved: bool,
+    positions: Tensor | None,
+    norm_eps: float | None,
+) -> tuple[Tensor, ...]:
+    require_floats("rope", *xs)
+    x = xs[0]
+    if x.ndim < 2 or x.width < cache.rotary_dim:
+        raise mismatch("rope", f"x must be (..., T, D) with D at least rotary_dim, {cache.rotary_dim}", x=x)
+    time = x.shape[-2]
+    past = None  # a decoding step keeps its position on the device
+    if positions is not None:
+        require_ids("rope", "positions", positions, cache.length)
+        if x.ndim < 3 or positions.shape != (len(x), time):
+            raise mismatch("rope", "positions must be (B, T)", x=x, positions=positions)
+    elif isinstance(past_len, Tensor):
+        require_ids("rope", "the first positions", past_len, cache.length - time + 1)
+        past = past_len
+    elif not 0 <= past_len <= cache.length - time:
+        raise UserError(f"rope: positions {past_len} to {past_len + time - 1} leave a cache of {cache.length}.")
+    rotation = Rotation(cache, 0 if isinstance(past_len, Tensor) else past_len, interleaved, norm_eps)
+
+    def rotate(values: tuple[Tensor, ...], how: Rotation) -> tuple[Tensor, ...]:
+        results = tuple(x.new() for x in xs)
+        saved = xs if how.backward and norm_eps is not None else ()
+        run("Rope", _pair(results), *_pair(values), *_pair(saved), positions, past, how=how)
+        return results
+
+    def backward(dy: Tensor | tuple[Tensor, ...], needs: Needs) -> Gradients:
+        return rotate(dy if isinstance(dy, tuple) else (dy,), replace(rotation, backward=True))
+
+    return record(rotate(xs, rotation), xs, backward)
+
+
+def _pair(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    return (*tensors, None, None)[:2]
+
+
+@kernel("Rope", "cpu")
+def _rope_numpy(
+    q: np.ndarray,
+    k: np.ndarray | None,
+    q_saved: np.ndarray | None,
+    k_saved: np.ndarray | None,
+    positions: np.ndarray | None,
+    past: np.ndarray | None,
+    *,
+    how: Rotation,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    if positions is None:
+        positions = np.arange(q.shape[-2]) + (how.past_len if past is None else past)
+    else:
+        positions = positions.reshape(len(q), *[1] * (q.ndim - 3), -1)
+    # A pair is a complex number, and rotating it is one multiplication.
+    turns = how.cache.turns[positions].astype(np.result_type(q, np.complex64))
+    turns = turns.conj() if how.backward else turns
+    pairs = how.cache.rotary_dim // 2
+
+    def rotate(x: np.ndarray, saved: np.ndarray | None) -> np.ndarray:
+        if how.norm_eps is None or how.backward:
+            y = np.array(x, order="C")
+        else:
+            y = np.ascontiguousarray(rms_norm_numpy(x, None, None, eps=how.norm_eps, offset=0, centre=False))
+        if how.interleaved:
+            y[..., : 2 * pairs].view(turns.dtype)[...] *= turns
+        else:
+            rotated = (y[..., :pairs] + 1j * y[..., pairs : 2 * pairs]) * turns
+            y[..., :pairs], y[..., pairs : 2 * pairs] = rotated.real, rotated.imag
+        if saved is None or how.norm_eps is None:
+            return y
+        return rms_norm_grad_numpy(y, saved, None, None, eps=how.norm_eps, offset=0, centre=False)[0]
+
+    return rotate(q, q_saved), None if k is None else rotate(k, k_saved)
+
+
+@kernel("Rope", "webgpu")
+def _rope_wgsl(
+    q_out: Tensor,
+    k_out: Tensor | None,
+    q: Tensor,
+    k: Tensor | None,
+    q_saved: Tensor | None,
+    k_saved: Tensor | None,
+    positions: Tensor | None,
+    past: Tensor | None,
+    *,
+    how: Rotation,
+) -> None:
+    layout = row_layout(q.width)
+    k_rows = 0 if k is None else k.rows
+    params = {
+        **{"q_rows": q.rows, "k_rows": k_rows, "q_groups": layout.groups(q.rows), "batch": len(q)},
+        **{"time": q.shape[-2], "width": q.width, "rotary_dim": how.cache.rotary_dim, "length": how.cache.length},
+        **{"past_len": how.past_len, "eps": float(how.norm_eps or 0)},
+    }
+    reads = {"q": q, "k": k, "q_saved": q_saved, "k_saved": k_saved, "table": how.cache.table(q.device)}
+    fault = fault_of(q) if (positions is not None or past is not None) and not how.backward else None
+    launch(
+        PROGRAM, layout.groups(q.rows) + layout.groups(k_rows), {**reads, "positions": positions, "past": past},
+        {"q_out": q_out, "k_out": k_out, "fault": fault}, params, label="Rope",
+        layout=layout, interleaved=how.interleaved, normalize=how.norm_eps is not None, backward=how.backward,
+    )  # fmt: skip

@@ -1,0 +1,77 @@
+// Forwards: RMSNorm, if asked for, then the rotation. Backwards: the opposite rotation, then RMSNormGrad.
+{% from "ops/rows.wgsl" import each_quad, across_lanes %}
+{% if normalize %}
+{% include "ops/rms.wgsl" %}
+{{ across_lanes(layout, "row_sum", "vec2f", "a + b") }}
+{% endif %}
+{% if fault %}
+{% include "ops/ids.wgsl" %}
+{% endif %}
+const DIRECTION = {{ -1.0 if backward else 1.0 }};
+
+fn position_of(row: u32, rows: u32) -> u32 {
+{% if positions %}
+  let position = element_positions(row / (rows / p.batch) * padded(p.time) + row % p.time);
+{% else %}
+  let position = i32(row % p.time) + {{ "element_past(0)" if past else "i32(p.past_len)" }};
+{% endif %}
+{% if fault %}
+  check_id(position, p.length);
+{% endif %}
+  return u32(position);
+}
+
+{% for x in (["q", "k"] if k else ["q"]) %}
+fn rotated_{{ x }}(base: u32, quad: u32, position: u32) -> vec4f {
+  let value = load_{{ x }}(base + quad);
+  let angles = position * padded(p.rotary_dim);
+{% if interleaved %}
+  let turn = load_table(angles / 4 + min(quad, (p.rotary_dim - 1) / 4));
+  let rotated = value * turn.xxzz + value.yxwz * turn.yyww * (DIRECTION * vec4f(-1, 1, -1, 1));
+{% else %}
+  let pairs = p.rotary_dim / 2;
+  let column = min(4 * quad + QUAD, vec4u(p.rotary_dim - 1));
+  let leads = column < vec4u(pairs);
+  let partner = 4 * base + select(column - pairs, column + pairs, leads);
+  let pair = angles + 2 * select(column - pairs, column, leads);
+  let other = vec4f({% for c in "xyzw" %}element_{{ x }}(partner.{{ c }}), {% endfor %});
+  let cosine = vec4f({% for c in "xyzw" %}element_table(pair.{{ c }}), {% endfor %});
+  let sine = vec4f({% for c in "xyzw" %}element_table(pair.{{ c }} + 1), {% endfor %});
+  let rotated = value * cosine + other * sine * DIRECTION * select(vec4f(1), vec4f(-1), leads);
+{% endif %}
+  return select(value, rotated, within(quad, p.rotary_dim));
+}
+
+fn rotate_{{ x }}(group: u32, thread: u32) {
+  let lane = thread % {{ layout.lanes }};
+  let row = (group * THREADS + thread) / {{ layout.lanes }};
+  let base = min(row, p.{{ x }}_rows - 1) * (padded(p.width) / 4);
+  let position = position_of(min(row, p.{{ x }}_rows - 1), p.{{ x }}_rows);
+
+  var rotated = array<vec4f, {{ layout.turns }}>();
+  var saved = array<vec4f, {{ layout.turns }}>();
+  var sums = vec2f();
+{% call each_quad(layout) %}
+    rotated[turn] = rotated_{{ x }}(base, quad, position);
+    // A rotation keeps a row's length, so the norm can follow it.
+    saved[turn] = {{ "load_" ~ x ~ "_saved(base + quad)" if q_saved else "rotated[turn]" }};
+    sums += vec2f(dot(saved[turn], saved[turn]), dot(rotated[turn], saved[turn]));
+{% endcall %}
+{% if normalize %}
+  sums = row_sum(sums, thread);
+{% endif %}
+
+  if (row >= p.{{ x }}_rows) { return; }
+{% call each_quad(layout) %}
+{% if q_saved %}
+    store_{{ x }}_out(base + quad, rms_gradient(rotated[turn], saved[turn], sums.x, sums.y));
+{% else %}
+    store_{{ x }}_out(base + quad, rotated[turn]{{ " * inverse_rms(sums.x)" if normalize }});
+{% endif %}
+{% endcall %}
+}
+
+{% endfor %}
+fn compute(group: u32, thread: u32) {
+  if (group < p.q_groups) { rotate_q(group, thread); }{{ " else { rotate_k(group - p.q_groups, thread); }" if k }}
+}

@@ -1,0 +1,87 @@
+{# The inner loop in core WGSL. A thread sums `height` neighbouring rows by a few octets, in registers. #}
+
+{% macro functions() %}
+// c + b * a, written out so that it is four fused multiply-adds and nothing more.
+fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
+  return fma(b[3], a.wwww, fma(b[2], a.zzzz, fma(b[1], a.yyyy, fma(b[0], a.xxxx, c))));
+}
+{% endmacro %}
+
+{% macro declare(name, sums) %}
+{# Threads stand eight abreast, so that those which run together share both operands. #}
+{% set band = 8 if sums.across % 8 == 0 else sums.across %}
+{% set worker = "(thread %% %d)" % (sums.down * sums.across) %}
+  let {{ name }}_row = {{ worker }} / {{ band }} % {{ sums.down }} * {{ sums.height }};
+  let {{ name }}_octet = {{ worker }} / {{ band * sums.down }} * {{ band }} + {{ worker }} % {{ band }};
+{% for i in range(sums.height) %}
+  {% for j in range(sums.width // 4) %}var {{ name }}_{{ i }}_{{ j }} = vec4f(); {% endfor %}
+
+{% endfor %}
+{% endmacro %}
+
+{# Workgroup memory is as quick as a thread's share of a tile can be held, so there is nothing to do. #}
+{% macro hold(name, sums, a) %}{% endmacro %}
+
+{# name += a @ b #}
+{% macro multiply(name, sums, a, b, transpose_a=False, transpose_b=False, shift="0", held=False) %}
+  {
+{% if transpose_a %}
+    let a_at = {{ a.at("0u", name ~ "_row / 8") }} + {{ name }}_row / 4 % 2 * {{ a.offset(0, 4) }} + {{ shift }};
+{% else %}
+    let a_at = {{ a.at(name ~ "_row", "0u") }} + {{ shift }};
+{% endif %}
+    let b_at = {{ b.at("8 * " ~ name ~ "_octet", "0u") if transpose_b else b.at("0u", name ~ "_octet") }} + {{ shift }};
+{% for k in range(0, a.rows if transpose_a else a.columns, 4) %}
+    {
+{% for i in range(sums.height) %}
+{% if not transpose_a %}
+      let a{{ i }} = {{ a.quad("a_at", i, k) }};
+{% else %}
+{% if i % 4 == 0 %}
+      let rows{{ i }} = transpose(mat4x4f({% for d in range(4) %}{{ a.quad("a_at", k + d, i) }}, {% endfor %}));
+{% endif %}
+      let a{{ i }} = rows{{ i - i % 4 }}[{{ i % 4 }}];
+{% endif %}
+{% endfor %}
+{% for j in range(sums.width // 4) %}
+{% set column = j // 2 * 8 * sums.across + j % 2 * 4 %}
+{% if transpose_b %}
+      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad("b_at", column + d, k) }}, {% endfor %}));
+{% else %}
+      let b{{ j }} = mat4x4f({% for d in range(4) %}{{ b.quad("b_at", k + d, column) }}, {% endfor %});
+{% endif %}
+{% for i in range(sums.height) %}
+      {{ name }}_{{ i }}_{{ j }} = multiply_add({{ name }}_{{ i }}_{{ j }}, b{{ j }}, a{{ i }});
+{% endfor %}
+{% endfor %}
+    }
+{% endfor %}
+  }
+{% endmacro %}
+
+{# Runs the body for each octet of the sums, as `value` at `row` and `octet`. #}
+{% macro drain(name, sums, scratch) %}
+  if (thread < {{ sums.down * sums.across }}) {
+{% for i in range(sums.height) %}
+{% for j in range(sums.width // 8) %}
+    {
+      let row = {{ name }}_row + {{ i }};
+      let octet = {{ name }}_octet + {{ j * sums.across }};
+      let value = Octet({{ name }}_{{ i }}_{{ 2 * j }}, {{ name }}_{{ i }}_{{ 2 * j + 1 }});
+      {{ caller() }}
+    }
+{% endfor %}
+{% endfor %}
+  }
+{% endmacro %}
+
+{% macro spill(name, sums, tile) %}
+{% call drain(name, sums, None) %}{{ tile.store(tile.at("row", "octet"), "value") }}{% endcall %}
+{% endmacro %}
+
+{% macro scale_rows(name, sums, scratch, factors) %}
+{% for i in range(sums.height) %}
+  {% for j in range(sums.width // 4) %}{{ name }}_{{ i }}_{{ j }} *= {{ factors }}[{{ name }}_row + {{ i }}]; {% endfor %}
+
+{% endfor %}
+{% endmacro %}

@@ -1,0 +1,76 @@
+"""Devices for the tests, with every fresh buffer filled with NaN."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import nanogpt_gpu as ng
+from nanogpt_gpu.runtime import devices
+from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.runtime.memory import Pool
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=20)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--adapter", help="where WGSL runs, as --device names it (default: a GPU, else software)")
+    parser.addoption("--kernels", default="auto", help="auto, portable, or matrix to insist on that set")
+
+
+@pytest.fixture(scope="session")
+def adapter(request):
+    """The arguments of `set_device` that give the WebGPU device under test."""
+    name, kernels = request.config.getoption("adapter"), request.config.getoption("kernels")
+    chosen = "auto" if kernels == "matrix" else kernels
+    name = name or ("software" if devices.choose("auto", chosen).device is devices.CPU else "gpu")
+    try:
+        choice = devices.choose(name, chosen)
+    except ng.UserError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"WGSL is not tested. {error}")
+    assert kernels in ("auto", choice.device.kernels), choice.reason
+    return name, chosen
+
+
+@pytest.fixture
+def gpu(adapter):
+    return ng.set_device(*adapter)
+
+
+@pytest.fixture
+def cpu():
+    return ng.set_device("cpu")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def poisoned_buffers():
+    """All bits set is NaN in f32 and in f16, so reading what no kernel wrote spoils the result."""
+    create, allocate = Pool.create, Gpu.allocate
+
+    def create_poisoned(pool, buffer):
+        create(pool, buffer)
+        pool.device.queue.write_buffer(buffer.handle, 0, np.full(buffer.size, 0xFF, np.uint8))
+        return buffer
+
+    def allocate_poisoned(gpu, size, format):
+        storage = allocate(gpu, size, format)
+        if not gpu.recording:
+            gpu.write(storage, np.full(size, 0xFF, np.uint8))
+        return storage
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pool, "create", create_poisoned)
+        patch.setattr(Gpu, "allocate", allocate_poisoned)
+        yield
