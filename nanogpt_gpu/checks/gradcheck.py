@@ -29,7 +29,7 @@ def gradcheck(
     The gradient is computed where the inputs live, and the differences on the CPU in float64. An input is
     probed at its first, its last and other `elements`, and along a random direction, which involves all.
     """
-    rng = np.random.default_rng(seed)
+    (rng,) = np.random.default_rng(seed).spawn(1)  # not the stream that the caller drew the inputs from
     tensors = [x if isinstance(x, Tensor) else tensor(x) for x in inputs]
     floats = [i for i, x in enumerate(tensors) if x.dtype != I32]
     if not floats:

@@ -68,6 +68,13 @@ def open_device(request: str | None, kernels: str = "auto") -> Device:
     return choice.device
 
 
+def packs_f16(device: Device, precision: str | None) -> bool:
+    """Whether activations are packed. Left open, they are on WebGPU; NumPy would only be slowed by it."""
+    if precision not in (None, "f16", "f32"):
+        raise UserError(f"precision must be f16 or f32, not {precision!r}.")
+    return isinstance(device, Gpu) if precision is None else precision == "f16"
+
+
 def choose(request: str, kernels: str) -> Choice:
     if kernels not in ("auto", "portable"):
         raise UserError(f"kernels must be auto or portable, not {kernels!r}.")

@@ -177,6 +177,12 @@ class Gpu:
         for effect in plan.host_effects:
             effect()
 
+    def reset_peak(self) -> None:
+        """Free the idle buffers, and measure peak memory afresh."""
+        self.flush()
+        self._drop_idle()
+        self.pool.meter.peak = self.pool.meter.current
+
     def _within_limit(self, size: int) -> int:
         if size > self.limits.binding_bytes:
             raise UserError(

@@ -1,0 +1,3 @@
+from nanogpt_gpu.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,48 @@
+import json
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+from tyro.conf import Positional
+
+from nanogpt_gpu.training.options import DeviceOptions
+from nanogpt_gpu.training.presets import PRESETS, PresetName
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(DeviceOptions):
+    """Time training steps: forward, backward, clipping and the optimizer, on random tokens."""
+
+    workloads: Positional[tuple[PresetName, ...]] = ()
+    """By default tiny, classroom and baby on a GPU, and tiny elsewhere."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """For the blocks' matrices."""
+    profile: bool = False
+    """Also list the GPU's time by kernel."""
+    json: bool = False
+    """Print one JSON object for each workload."""
+
+
+def run(options: Options) -> None:
+    from nanogpt_gpu.runtime.devices import open_device, packs_f16
+    from nanogpt_gpu.training.benchmark import Workload, profile_table
+
+    device = open_device(options.device, options.kernels)
+    packed_f16 = packs_f16(device, options.precision)
+    precision = "f16" if packed_f16 else "f32"
+    print(f"{device}, {precision}", file=sys.stderr)
+    for name in options.workloads or (("tiny", "classroom", "baby") if device.is_hardware_gpu else ("tiny",)):
+        workload = Workload(PRESETS[name], device, packed_f16, options.optimizer)
+        seconds, peak = workload.seconds_per_step(), workload.peak_bytes
+        if options.json:
+            speed = {"ms_per_step": seconds * 1e3, "tokens_per_second": workload.tokens / seconds, "peak_bytes": peak}
+            setting = {"adapter": device.name, "kernels": device.kernels, "precision": precision}
+            print(json.dumps({"workload": name, **speed, **setting}), flush=True)
+        else:
+            speed_text = f"{seconds * 1e3:9.3f} ms a step {workload.tokens / seconds:12,.0f} tokens/s"
+            print(f"{name:10}{speed_text} {peak / 2**20:8,.0f} MiB at most", flush=True)
+        if options.profile:
+            table = profile_table(workload.profile())
+            host = f"The host spends {workload.host_seconds_per_step() * 1e3:.3f} ms on a step."
+            print(f"\n{table}\n{host}\n", file=sys.stderr if options.json else sys.stdout)
+        del workload  # its memory must not count towards the next one's peak

@@ -1,0 +1,1 @@
+"""Reading text, tokenizing it, and cutting it into batches."""

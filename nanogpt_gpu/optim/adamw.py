@@ -1,0 +1,66 @@
+"""AdamW, as one launch over a flat segment."""
+
+import numpy as np
+
+from nanogpt_gpu.optim.segment import Segment
+from nanogpt_gpu.registry import kernel, launch, run
+from nanogpt_gpu.runtime.programs import Program
+from nanogpt_gpu.tensors import Tensor
+
+PROGRAM = Program("optim/adamw.wgsl")
+EPS = 1e-8
+
+
+class AdamW:
+    def __init__(self, segment: Segment, betas: tuple[float, float]) -> None:
+        self.segment, self.betas = segment, betas
+        self.mean, self.square = segment.zeros(), segment.zeros()
+
+    def update(self, orders: Tensor) -> None:
+        s = self.segment
+        run("AdamW", (), s.values, s.packed, self.mean, self.square, s.gradients, s.rates, orders, betas=self.betas)
+        s.values.mark_changed()
+
+
+@kernel("AdamW", "cpu")
+def _adamw_numpy(
+    values: np.ndarray,
+    packed: np.ndarray | None,
+    mean: np.ndarray,
+    square: np.ndarray,
+    gradients: np.ndarray,
+    rates: np.ndarray,
+    orders: np.ndarray,
+    *,
+    betas: tuple[float, float],
+) -> tuple[()]:
+    factor, share, correction1, correction2 = orders
+    if factor == 0:
+        return ()
+    g, rate = gradients * factor, rates[:, :1] * share
+    mean += (1 - betas[0]) * (g - mean)
+    square += (1 - betas[1]) * (g * g - square)
+    values *= 1 - rate * rates[:, 1:]
+    values -= rate / correction1 * mean / (np.sqrt(square / correction2) + EPS)
+    if packed is not None:
+        packed[...] = values.astype(np.float16)
+    return ()
+
+
+@kernel("AdamW", "webgpu")
+def _adamw_wgsl(
+    values: Tensor,
+    packed: Tensor | None,
+    mean: Tensor,
+    square: Tensor,
+    gradients: Tensor,
+    rates: Tensor,
+    orders: Tensor,
+    *,
+    betas: tuple[float, float],
+) -> None:
+    launch(
+        PROGRAM, len(values), {"gradients": gradients, "rates": rates, "orders": orders},
+        {"values": values, "halves": packed, "mean": mean, "square": square},
+        {"forget1": 1 - betas[0], "forget2": 1 - betas[1], "eps": EPS}, label="AdamW",
+    )  # fmt: skip

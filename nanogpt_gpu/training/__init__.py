@@ -1,0 +1,1 @@
+"""Options, the training loop, evaluation, a run's folder, and the benchmark."""

@@ -1,0 +1,103 @@
+"""Timing training steps, whole and kernel by kernel."""
+
+import time
+import tracemalloc
+from dataclasses import dataclass
+from statistics import median
+from typing import Literal
+
+import numpy as np
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.model import GPT, GPTConfig
+from nanogpt_gpu.runtime.devices import Device
+from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.runtime.profiling import seconds_by_launch
+from nanogpt_gpu.training.presets import Preset
+from nanogpt_gpu.training.step import Recipe, Trainer
+
+RUNS, RUN_SECONDS = 5, 0.2
+
+
+@dataclass
+class KernelTime:
+    label: str
+    launches: int = 0
+    seconds: float = 0.0
+    flops: int = 0
+    bytes: int = 0
+
+
+class Workload:
+    """Forward, backward, clipping and the optimizer, without dropout, on a fresh random batch each step."""
+
+    def __init__(
+        self, preset: Preset, device: Device, packed_f16: bool, optimizer: Literal["muon", "adamw"] = "adamw", warm_up: int = 3
+    ) -> None:
+        self.preset, self.device, self.optimizer = preset, device, optimizer
+        self.rng, self.steps = np.random.default_rng(0), 0
+        self.tokens = preset.batch_size * preset.block_size
+        if isinstance(device, Gpu):
+            device.reset_peak()
+        config = GPTConfig(preset.bench_vocab_size, preset.block_size, preset.n_layer, preset.n_head, preset.n_embd)
+        model = GPT(config, packed_f16=packed_f16, device=device)
+        self.trainer = Trainer(model, Recipe(optimizer, 1e-3, 0.1, 1.0), self.tokens, seed=0)
+        self.run(warm_up)  # compiles, and moves the weights that start at zero, since zeros can multiply faster
+
+    def run(self, steps: int) -> tuple[float, float]:
+        """Seconds a step: until a read-back that ends the run, and of that, until the host is done."""
+        shape = (self.preset.batch_size, self.preset.block_size + 1)
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.trainer.step(self.rng.integers(self.preset.bench_vocab_size, size=shape, dtype=np.int32), self.steps, 1.0)
+            self.steps += 1
+        submitted = time.perf_counter()
+        self.trainer.optimizer.control.loss_scale.numpy()
+        return (time.perf_counter() - start) / steps, (submitted - start) / steps
+
+    def seconds_per_step(self) -> float:
+        steps = min(200, max(1, round(RUN_SECONDS / self.run(1)[0])))
+        return median(self.run(steps)[0] for _ in range(RUNS))
+
+    def host_seconds_per_step(self) -> float:
+        return median(self.run(1)[1] for _ in range(RUNS))
+
+    @property
+    def peak_bytes(self) -> int:
+        """In GPU buffers; or on the CPU in arrays, traced on a second model since tracing is slow."""
+        if isinstance(self.device, Gpu):
+            return self.device.pool.meter.peak
+        tracemalloc.start()
+        try:
+            Workload(self.preset, self.device, self.trainer.model.packed_f16, self.optimizer, warm_up=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    def profile(self) -> list[KernelTime]:
+        """GPU time by kernel, largest first."""
+        if not isinstance(self.device, Gpu):
+            raise UserError("--profile times WGSL kernels, so it needs a GPU or `--device software`.")
+        (recorded,) = self.trainer.learn.recordings.values()
+        kernels: dict[str, KernelTime] = {}
+        for launch, seconds in zip(recorded.plan.launches, seconds_by_launch(self.device, recorded.plan), strict=True):
+            entry = kernels.setdefault(launch.label, KernelTime(launch.label))
+            entry.launches += 1
+            entry.seconds += seconds
+            entry.flops += launch.flops
+            entry.bytes += sum(size for _, _, size in launch.spans)
+        return sorted(kernels.values(), key=lambda entry: -entry.seconds)
+
+
+def profile_table(kernels: list[KernelTime]) -> str:
+    total = sum(k.seconds for k in kernels)
+    lines = [f"{'kernel':34} {'launches':>8} {'ms':>8} {'share':>6} {'us each':>8} {'TFLOP/s':>8} {'GB/s':>6}"]
+    for k in kernels:
+        seconds = max(k.seconds, 1e-9)
+        rate = f"{k.flops / seconds / 1e12:.3g}" if k.flops else ""
+        lines.append(
+            f"{k.label:34} {k.launches:8} {k.seconds * 1e3:8.3f} {k.seconds / total:6.1%} "
+            f"{k.seconds / k.launches * 1e6:8.1f} {rate:>8} {k.bytes / seconds / 1e9:6.0f}"
+        )
+    lines.append(f"{'all':34} {sum(k.launches for k in kernels):8} {total * 1e3:8.3f}")
+    return "\n".join(lines)
