@@ -37,8 +37,7 @@ def run(name: str, outputs: Outputs, *inputs: Tensor | float | None, **attribute
     for x in tensors:
         if x.device is not device and not in_float64.get():
             raise UserError(
-                f"{name} got tensors on two devices: {device} and {x.device}. "
-                "Move one with `ng.tensor(x.numpy())`."
+                f"{name} got tensors on two devices: {device} and {x.device}. Move one with `ng.tensor(x.numpy())`."
             )
     if device is CPU:
         with np.errstate(all="ignore"):  # a GPU overflows in silence too

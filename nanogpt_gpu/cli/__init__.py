@@ -37,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a model may write what the console cannot show
     command = import_module(f"{__name__}.{name}")
     try:
-        command.run(tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=[tyro.conf.FlagCreatePairsOff]))
+        command.run(
+            tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=[tyro.conf.FlagCreatePairsOff])
+        )
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

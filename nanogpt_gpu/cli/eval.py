@@ -34,4 +34,6 @@ def run(options: Options) -> None:
     if options.json:
         print(json.dumps(asdict(score)))
     else:
-        print(f"Loss {score.loss:.4f} nats a token, {score.bits_per_byte:.4f} bits per byte, on {score.tokens:,} tokens.")
+        print(
+            f"Loss {score.loss:.4f} nats a token, {score.bits_per_byte:.4f} bits per byte, on {score.tokens:,} tokens."
+        )

@@ -47,5 +47,7 @@ def _read_file(path: Path, encoding: str) -> str:
             f"{path} is not {encoding} text ({error}). Name its encoding, as in `--encoding utf-16` or `cp1252`."
         ) from None
     if "\0" in text:
-        raise UserError(f"{path} holds NUL bytes, so it is not {encoding} text. If it is UTF-16, pass `--encoding utf-16`.")
+        raise UserError(
+            f"{path} holds NUL bytes, so it is not {encoding} text. If it is UTF-16, pass `--encoding utf-16`."
+        )
     return text.removeprefix("\ufeff")

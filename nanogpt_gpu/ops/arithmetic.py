@@ -22,9 +22,7 @@ class Binary:
 
 ADD = Binary("add", Formula(np.add, "a + b"), (None, None))
 SUBTRACT = Binary("subtract", Formula(np.subtract, "a - b"), (None, Formula(lambda a, b, c: -c, "-c")))
-MULTIPLY = Binary(
-    "multiply", SCALE, (Formula(lambda a, b, c: b * c, "b * c"), Formula(lambda a, b, c: a * c, "a * c"))
-)
+MULTIPLY = Binary("multiply", SCALE, (Formula(lambda a, b, c: b * c, "b * c"), Formula(lambda a, b, c: a * c, "a * c")))
 DIVIDE = Binary(
     "divide",
     Formula(np.divide, "a / b"),
@@ -35,9 +33,7 @@ POWER = Binary(
     "power",
     Formula(lambda a, b: np.power(a, b * 1.0), "signed_pow(a, b)"),
     (
-        Formula(
-            lambda a, b, c: b * np.power(a, b - (b != 0)) * c, "b * signed_pow(a, b - vec4f(b != vec4f())) * c"
-        ),
+        Formula(lambda a, b, c: b * np.power(a, b - (b != 0)) * c, "b * signed_pow(a, b - vec4f(b != vec4f())) * c"),
         Formula(lambda a, b, c: np.power(a, b) * np.log(a) * c, "signed_pow(a, b) * log(a) * c"),
     ),
     keeps_integers=False,
@@ -85,7 +81,9 @@ def _apply(op: Binary, left: Operand, right: Operand) -> Tensor:
 
     def gradient(x: Tensor, formula: Formula | None, dy: Tensor) -> Tensor:
         # What is still to be summed stays in f32.
-        spread = dy if formula is None else evaluate(formula, y.new(shape, x.packed_f16 and x.shape == shape), *operands, dy)
+        spread = (
+            dy if formula is None else evaluate(formula, y.new(shape, x.packed_f16 and x.shape == shape), *operands, dy)
+        )
         return sum_like(x, spread)
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:

@@ -47,7 +47,12 @@ class Rotation:
 
 
 def rope(
-    x: Tensor, cache: RopeCache, past_len: int | Tensor = 0, *, interleaved: bool = True, positions: Tensor | None = None
+    x: Tensor,
+    cache: RopeCache,
+    past_len: int | Tensor = 0,
+    *,
+    interleaved: bool = True,
+    positions: Tensor | None = None,
 ) -> Tensor:
     """Rotate `x` (..., T, D) as positions `past_len + t`, or as `positions` (B, T).
 

@@ -14,7 +14,9 @@ from nanogpt_gpu.tensors import I32, Tensor, empty, padded
 PROGRAM = Program("ops/sampling.wgsl", exceptions={"seed": "uniform"})
 
 
-def sample(logits: Tensor, seed: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, *, offset: int = 0) -> Tensor:
+def sample(
+    logits: Tensor, seed: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, *, offset: int = 0
+) -> Tensor:
     """One token id for each row: (..., V) gives (..., 1). `seed` holds the integers (seed, step), and `offset` adds to that step.
 
     Only the `top_k` likeliest tokens (0: all) can be drawn, and of those the fewest that hold `top_p`
@@ -39,7 +41,9 @@ def check_sampling(temperature: float, top_k: int, top_p: float) -> None:
 
 
 @kernel("Sample", "cpu")
-def _sample_numpy(logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float, offset: int) -> np.ndarray:
+def _sample_numpy(
+    logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float, offset: int
+) -> np.ndarray:
     x = logits.reshape(-1, logits.shape[-1])
     if top_k:
         x = np.where(x >= np.partition(x, -top_k)[:, -top_k, None], x, -np.inf)
@@ -53,7 +57,9 @@ def _sample_numpy(logits: np.ndarray, seed: np.ndarray, *, temperature: float, t
 
 
 @kernel("Sample", "webgpu")
-def _sample_wgsl(tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float, offset: int) -> None:
+def _sample_wgsl(
+    tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float, offset: int
+) -> None:
     quads = padded(x.width) // 4
     threads = min(THREADS, max(32, power_of_two(quads)))
     params = {"width": x.width, "offset": offset, "temperature": temperature, "top_k": float(top_k), "top_p": top_p}

@@ -51,9 +51,7 @@ ACTIVATIONS = {
     ),
     "silu": Unary(
         Formula(lambda x: x * _sigmoid(x), "a * sigmoid(a)"),
-        Formula(
-            lambda x, dy: _sigmoid(x) * (1 + x * _sigmoid(-x)) * dy, "sigmoid(a) * (1 + a * sigmoid(-a)) * b"
-        ),
+        Formula(lambda x, dy: _sigmoid(x) * (1 + x * _sigmoid(-x)) * dy, "sigmoid(a) * (1 + a * sigmoid(-a)) * b"),
         saves_result=False,
     ),
     "tanh": Unary(

@@ -26,7 +26,12 @@ class Control:
     ) -> None:
         device = gradients[0].device
         self.gradients = gradients
-        self.options = {"beta1": betas[0], "beta2": betas[1], "clip": float(grad_clip), "dynamic": loss_scale is not None}
+        self.options = {
+            "beta1": betas[0],
+            "beta2": betas[1],
+            "clip": float(grad_clip),
+            "dynamic": loss_scale is not None,
+        }
         self.loss_scale = tensor(float(loss_scale or 1), device=device)
         # For the update rules: what multiplies a gradient (0 skips the step), the share of the
         # learning rate, and Adam's two bias corrections.

@@ -52,7 +52,9 @@ def _muon_numpy(
 ) -> tuple[()]:
     factor, share = orders[:2]
     for chunks, (fan_in, fan_out) in places if factor else ():
-        w, m, g = (x[chunks.start :].ravel()[: fan_in * fan_out].reshape(fan_in, -1) for x in (values, momentum, gradients))
+        w, m, g = (
+            x[chunks.start :].ravel()[: fan_in * fan_out].reshape(fan_in, -1) for x in (values, momentum, gradients)
+        )
         m *= MOMENTUM
         m += (1 - MOMENTUM) * factor * g
         x = MOMENTUM * m + (1 - MOMENTUM) * factor * g

@@ -79,8 +79,7 @@ class Compiler:
 
     def _layout(self, bindings: list[Binding]) -> Any:
         kinds = ["uniform"] + [
-            "uniform" if b.access == "uniform" else "storage" if b.writable else "read-only-storage"
-            for b in bindings
+            "uniform" if b.access == "uniform" else "storage" if b.writable else "read-only-storage" for b in bindings
         ]
         entries = [{"binding": i, "visibility": "COMPUTE", "buffer": {"type": t}} for i, t in enumerate(kinds)]
         return self.device.create_bind_group_layout(entries=entries)

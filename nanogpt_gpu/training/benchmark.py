@@ -32,7 +32,12 @@ class Workload:
     """Forward, backward, clipping and the optimizer, without dropout, on a fresh random batch each step."""
 
     def __init__(
-        self, preset: Preset, device: Device, packed_f16: bool, optimizer: Literal["muon", "adamw"] = "adamw", warm_up: int = 3
+        self,
+        preset: Preset,
+        device: Device,
+        packed_f16: bool,
+        optimizer: Literal["muon", "adamw"] = "adamw",
+        warm_up: int = 3,
     ) -> None:
         self.preset, self.device, self.optimizer = preset, device, optimizer
         self.rng, self.steps = np.random.default_rng(0), 0
@@ -49,7 +54,9 @@ class Workload:
         shape = (self.preset.batch_size, self.preset.block_size + 1)
         start = time.perf_counter()
         for _ in range(steps):
-            self.trainer.step(self.rng.integers(self.preset.bench_vocab_size, size=shape, dtype=np.int32), self.steps, 1.0)
+            self.trainer.step(
+                self.rng.integers(self.preset.bench_vocab_size, size=shape, dtype=np.int32), self.steps, 1.0
+            )
             self.steps += 1
         submitted = time.perf_counter()
         self.trainer.optimizer.control.loss_scale.numpy()

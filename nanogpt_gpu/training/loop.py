@@ -69,7 +69,9 @@ def run_training(paths: list[str | Path], options: TrainOptions) -> Run:
         )
 
     with RunFolder(options.out_dir, Path(paths[0]).resolve().stem if paths else "pydoc") as folder:
-        _say(f"Text    {describe(paths)}: {len(ids):,} characters, {tokenizer.vocab_size:,} distinct, last 10% held out")
+        _say(
+            f"Text    {describe(paths)}: {len(ids):,} characters, {tokenizer.vocab_size:,} distinct, last 10% held out"
+        )
         _say(f"Device  {device}, {'packed f16' if packed_f16 else 'f32'}\n{plan.describe()}")
         if options.optimizer is None and options.learning_rate is not None:
             _say("        A learning rate alone selects AdamW. Add `--optimizer muon` for Muon, near 0.02.")
@@ -80,7 +82,9 @@ def run_training(paths: list[str | Path], options: TrainOptions) -> Run:
     return Run(model, folder.metrics, folder.path)
 
 
-def _fit(model: LanguageModel, plan: Plan, training: np.ndarray, held_out: np.ndarray, seed: int, folder: RunFolder) -> None:
+def _fit(
+    model: LanguageModel, plan: Plan, training: np.ndarray, held_out: np.ndarray, seed: int, folder: RunFolder
+) -> None:
     """Train, saving the model whenever it scores best so far, and end with those weights."""
     gpt, steps = model.gpt, plan.schedule.steps
     trainer = Trainer(gpt, plan.recipe, plan.tokens_per_step, seed)

@@ -55,10 +55,15 @@ class Plan:
 
 def make_plan(options: TrainOptions, vocab_size: int, tokens: int, device: Device) -> Plan:
     preset = PRESETS[options.preset or _preset_for(tokens, device)]
-    batch_size, block_size = _given(options.batch_size, preset.batch_size), _given(options.block_size, preset.block_size)
+    batch_size, block_size = (
+        _given(options.batch_size, preset.batch_size),
+        _given(options.block_size, preset.block_size),
+    )
     passes_per_step = batch_size * block_size / tokens
     most_steps = MOST_STEPS_ON_GPU if device.is_hardware_gpu else MOST_STEPS_ON_CPU
-    steps = _given(options.max_iters, min(most_steps, max(FEWEST_STEPS, round(TARGET_PASSES / passes_per_step / 50) * 50)))
+    steps = _given(
+        options.max_iters, min(most_steps, max(FEWEST_STEPS, round(TARGET_PASSES / passes_per_step / 50) * 50))
+    )
     passes = steps * passes_per_step
 
     def by_passes(given: float | None, values: tuple[float, ...]) -> float:

@@ -15,7 +15,9 @@ BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} lef
 
 
 class Progress:
-    def __init__(self, steps: int, tokens_per_step: int, log: Tensor, write: Callable[[dict[str, float]], None]) -> None:
+    def __init__(
+        self, steps: int, tokens_per_step: int, log: Tensor, write: Callable[[dict[str, float]], None]
+    ) -> None:
         self.tokens_per_step, self.log, self.write = tokens_per_step, log, write
         self.bar = tqdm(total=steps, bar_format=BAR, mininterval=0.2 if sys.stderr.isatty() else 5)
         self.skipped = 0
@@ -49,7 +51,9 @@ class Progress:
             raise _diverged(step)
         loss = float(losses[np.isfinite(losses)].mean())
         self.skipped += int(skipped.sum())
-        self.write({"step": step, "tokens": step * self.tokens_per_step, "seconds": seconds, "train_loss": loss, **extra})
+        self.write(
+            {"step": step, "tokens": step * self.tokens_per_step, "seconds": seconds, "train_loss": loss, **extra}
+        )
         self._reported = (step, seconds)
         speed = tqdm.format_sizeof((step - since) * self.tokens_per_step / (seconds - then))
         self.bar.set_postfix_str(f"{speed} tokens/s, loss {loss:.3f}{self._held_out}", refresh=False)

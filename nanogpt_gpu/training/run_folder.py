@@ -39,7 +39,9 @@ class RunFolder:
             except OSError as error:
                 if out_dir is None and (path / METRICS_FILE).exists():
                     continue
-                raise UserError(f"Cannot write the run to {path}: {error.strerror}. Choose another --out-dir.") from None
+                raise UserError(
+                    f"Cannot write the run to {path}: {error.strerror}. Choose another --out-dir."
+                ) from None
             self.path = path
             break
 
