@@ -63,7 +63,7 @@ def initial_weights(config: GPTConfig, seed: int) -> dict[str, np.ndarray]:
         if name == "embedding":
             return rng.standard_normal(shape, np.float32)
         if name.endswith(("qkv", "up")):
-            return (2 * rng.random(shape, np.float32) - 1) * shape[0] ** -0.5
+            return np.asarray((2 * rng.random(shape, np.float32) - 1) * shape[0] ** -0.5)
         return np.zeros(shape, np.float32)
 
     return {name: draw(name, shape) for name, shape in config.weight_shapes().items()}

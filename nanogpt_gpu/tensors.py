@@ -24,7 +24,7 @@ from nanogpt_gpu.runtime.memory import Format
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 F32, F64, I32 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int32)
-STORED_AS = {"f32": F32, "f16": np.dtype(np.float16), "i32": I32}
+STORED_AS: dict[Format, np.dtype] = {"f32": F32, "f16": np.dtype(np.float16), "i32": I32}
 
 in_float64: ContextVar[bool] = ContextVar("in_float64", default=False)
 

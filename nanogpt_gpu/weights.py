@@ -37,7 +37,7 @@ class Weights(Mapping[str, Tensor]):
 
     def __init__(self, arrays: Mapping[str, np.ndarray], device: Device, packed_f16: bool) -> None:
         self.banks = [_bank(shapes, device, packed_f16) for shapes in _partition(arrays, device)]
-        views = {}
+        views: dict[str, Tensor] = {}
         for bank in self.banks:
             views |= bank.views(bank.values)
             for name, copy in (bank.views(bank.packed) if bank.packed is not None else {}).items():

@@ -61,8 +61,8 @@ class Decoder:
     def _fill_cache(
         self, context: np.ndarray, count: int, sampling: Sampling, seed: int, step: int
     ) -> Iterator[np.ndarray]:
-        first = (tensor(x, device=self.device) for x in (context, 0, [seed, step]))
-        last, tokens = self._eager(*first, 1, sampling)
+        prompt, start, first_seed = (tensor(x, device=self.device) for x in (context, np.array(0), np.array([seed, step])))
+        last, tokens = self._eager(prompt, start, first_seed, 1, sampling)
         waiting: Callable[[], np.ndarray] = tokens.numpy_later()
         done = 1
         while done < count:

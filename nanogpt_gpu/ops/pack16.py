@@ -36,7 +36,7 @@ def _convert(x: Tensor, scaling: float, packed_f16: bool) -> Tensor:
 @kernel("Pack16", "cpu")
 @kernel("Unpack16", "cpu")
 def _convert_numpy(x: np.ndarray, *, scaling: float) -> np.ndarray:
-    return x * scaling  # `run` rounds a packed output through float16
+    return np.asarray(x * scaling)  # `run` rounds a packed output through float16
 
 
 @kernel("Pack16", "webgpu")

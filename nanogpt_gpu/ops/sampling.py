@@ -17,10 +17,11 @@ PROGRAM = Program("ops/sampling.wgsl", exceptions={"seed": "uniform"})
 def sample(
     logits: Tensor, seed: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, *, offset: int = 0
 ) -> Tensor:
-    """One token id for each row: (..., V) gives (..., 1). `seed` holds the integers (seed, step), and `offset` adds to that step.
+    """One token id for each row: (..., V) gives (..., 1). `seed` holds the integers (seed, step).
 
     Only the `top_k` likeliest tokens (0: all) can be drawn, and of those the fewest that hold `top_p`
     of the probability. Tokens that tie with the last one stay in. A `temperature` of 0 takes the likeliest.
+    `offset` adds to the step, so that one seed tensor serves several draws.
     """
     require_floats("sample", logits)
     check_sampling(temperature, top_k, top_p)

@@ -9,7 +9,7 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime import dawn
 from nanogpt_gpu.runtime.adapters import Adapter, wgpu_adapters
 from nanogpt_gpu.runtime.gpu import Gpu
-from nanogpt_gpu.runtime.known_answer import multiplies_correctly
+from nanogpt_gpu.runtime.known_answer import multiplies_correctly, packs_overflow
 
 DRIVER_ADVICE = (
     "If this machine has one, install its Vulkan driver and loader "
@@ -124,4 +124,6 @@ def _checked(adapter: Adapter) -> Gpu | str:
 
 @cache  # WebGPU devices leak, so each adapter is opened once
 def _open(adapter: Adapter) -> Gpu:
-    return Gpu(adapter)
+    gpu = Gpu(adapter)
+    gpu.compiler.packs_overflow = packs_overflow(gpu)
+    return gpu

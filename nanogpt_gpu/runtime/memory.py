@@ -43,6 +43,8 @@ class Pool:
         self.meter = Meter()
         self.idle: defaultdict[int, list[Buffer]] = defaultdict(list)
         self.idle_bytes = 0
+        # Held here too, or the collector would destroy a buffer along with a cycle that holds its tensor.
+        self.lent: set[Buffer] = set()
 
     def take(self, size: int) -> Buffer:
         # Eight sizes to each doubling, so that tensors of nearly one size share buffers.
@@ -61,6 +63,7 @@ class Pool:
         return buffer
 
     def give_back(self, buffer: Buffer) -> None:
+        self.lent.discard(buffer)
         if buffer.handle is not None:
             self.idle[buffer.size].append(buffer)
             self.idle_bytes += buffer.size
@@ -86,6 +89,8 @@ class Storage:
         self.span = span
         self.format = format
         self.whole = whole
+        if whole is None:
+            pool.lent.add(span[0])
 
     def part(self, offset: int, size: int) -> "Storage":
         buffer, start, _ = self.span

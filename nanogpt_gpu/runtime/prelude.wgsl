@@ -38,22 +38,20 @@ fn largest(v: vec4f) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
 fn unpack_quad(words: vec2u) -> vec4f { return vec4f(unpack2x16float(words.x), unpack2x16float(words.y)); }
 fn unpack_octet(words: vec4u) -> Octet { return Octet(unpack_quad(words.xy), unpack_quad(words.zw)); }
 
-fn pack_in_range(v: vec4f) -> vec2u { return vec2u(pack2x16float(v.xy), pack2x16float(v.zw)); }
-
-// WGSL leaves packing past 65,504 undefined. A driver that saturated would hide an overflow from
-// the loss scale, so infinities and NaNs get their bits here.
 fn pack_quad(v: vec4f) -> vec2u {
+  let words = vec2u(pack2x16float(v.xy), pack2x16float(v.zw));
+{% if packs_overflow %}
+  return words;
+{% else %}
+  // WGSL leaves packing past 65,504 undefined. A driver that saturates would hide an overflow from
+  // the loss scale, so infinities and NaNs get their bits here.
   let bits = bitcast<vec4u>(v);
   let magnitude = bits & vec4u(0x7fffffff);
-  var words = pack_in_range(v);
-  if (max(max(magnitude.x, magnitude.y), max(magnitude.z, magnitude.w)) >= 0x477ff000) {
-    let special = select(vec4u(0x7c00), vec4u(0x7e00), magnitude > vec4u(0x7f800000));
-    let sign_bit = (bits >> vec4u(16)) & vec4u(0x8000);
-    let ordinary = (words.xxyy >> vec4u(0, 16, 0, 16)) & vec4u(0xffff);
-    let halves = select(ordinary, special | sign_bit, magnitude >= vec4u(0x477ff000));
-    words = halves.xz | (halves.yw << vec2u(16));
-  }
-  return words;
+  let special = select(vec4u(0x7c00), vec4u(0x7e00), magnitude > vec4u(0x7f800000)) | ((bits >> vec4u(16)) & vec4u(0x8000));
+  let ordinary = (words.xxyy >> vec4u(0, 16, 0, 16)) & vec4u(0xffff);
+  let halves = select(ordinary, special, magnitude >= vec4u(0x477ff000));
+  return halves.xz | (halves.yw << vec2u(16));
+{% endif %}
 }
 fn pack_octet(v: Octet) -> vec4u { return vec4u(pack_quad(v[0]), pack_quad(v[1])); }
 {% for t in bindings %}

@@ -55,6 +55,7 @@ class Compiler:
     def __init__(self, device: Any) -> None:
         self.device = device
         self.threads = ThreadPoolExecutor(thread_name_prefix="wgsl")
+        self.packs_overflow = False  # whether the driver itself packs what passes f16's range as infinity
         self.by_source: dict[str, Pipeline] = {}
 
     def pipeline(
@@ -66,7 +67,7 @@ class Compiler:
     ) -> Pipeline:
         bindings = [binding for binding in tensors.values() if binding]
         types = {name: "f32" if isinstance(value, float) else "u32" for name, value in params.items()}
-        context = {"threads": THREADS, "unit": None, **tensors, **constants}
+        context = {"threads": THREADS, "unit": None, "packs_overflow": self.packs_overflow, **tensors, **constants}
         prelude = _templates().get_template("runtime/prelude.wgsl")
         source = prelude.render(context, bindings=bindings, params=types)
         source += "\n" + _templates().get_template(program.path).render(context)

@@ -45,7 +45,8 @@ class Recording:
 
     def plan(self, pool: Pool, scratch: WeakSet[Buffer]) -> tuple[dict[Buffer, Buffer], list[Storage]]:
         """Find a home for each intermediate, and list the storages that must outlive the recording."""
-        kept, lifetimes = [], {}
+        kept = []
+        lifetimes: dict[Buffer, int] = {}
         for buffer, reference in self.storages.items():
             if storage := reference():
                 kept.append(storage)

@@ -3,8 +3,8 @@
 // Role "queries" owns q and dy and streams k and v. Role "keys" is its mirror image, on transposed scores.
 {% import "ops/tiles/staging.wgsl" as staging with context %}
 {% import "ops/tiles/matrix.wgsl" if unit else "ops/tiles/portable.wgsl" as inner with context %}
+{% from "ops/attention/scores.wgsl" import take_own_rows, compute_scores with context %}
 {% include "ops/attention/heads.wgsl" %}
-{{ inner.functions() }}
 {% set owns_keys = role == "keys" %}
 {% set own, streamed = (("k", "v"), ("q", "dy")) if owns_keys else (("q", "dy"), ("k", "v")) %}
 {% set results = ("dk", "dv") if owns_keys else ("dq",) %}
@@ -18,6 +18,8 @@ fn statistics_of(head: u32, first: u32) -> mat2x4f {
 }
 {% endif %}
 
+fn dot_octets(a: Octet, b: Octet) -> f32 { return dot(a[0], b[0]) + dot(a[1], b[1]); }
+
 // P after dropout, and dS, for four pairs of a query and a key.
 fn differentiate(score: vec4f, dprobs: vec4f, row_lse: vec4f, row_delta: vec4f, visible: vec4<bool>, kept: vec4<bool>) -> mat2x4f {
   let probs = select(vec4f(), exp2(score * (p.scale * LOG2_E) - row_lse * LOG2_E), visible);
@@ -30,10 +32,10 @@ fn differentiate(score: vec4f, dprobs: vec4f, row_lse: vec4f, row_delta: vec4f, 
   let next_head = {{ "head * p.share + %s / tiles_per_head" % turn if owns_keys else "head / p.share" }};
   let next_first = start + {{ turn }}{{ " % tiles_per_head" if owns_keys }} * STREAMED;
 {% for i in range(2) %}
-{{ staging.fetch("next%d" % i, tiling.streamed[i], "fetch_%s(next_head, next_first + row, octet)" % streamed[i]) }}
+{{ staging.fetch("next%d" % i, tiling.streamed_rows, tiling.streamed[i], "fetch_%s(next_head, next_first + row, octet)" % streamed[i]) }}
 {% endfor %}
 {% if owns_keys %}
-  if (thread < STREAMED / 4) { next_statistics = statistics_of(next_head, next_first + 4 * thread); }
+  next_statistics = statistics_of(next_head, next_first + 4 * thread % STREAMED);
 {% endif %}
 {% endmacro %}
 
@@ -54,60 +56,42 @@ fn compute(group: u32, thread: u32) {
   let own_row = top + thread % OWN;
 
 {% for i in range(2) %}
-{{ staging.registers("own%d" % i, tiling.own[i], q.packed) }}
-{{ staging.registers("next%d" % i, tiling.streamed[i], q.packed) }}
-{{ staging.fetch("own%d" % i, tiling.own[i], "fetch_%s(head, top + row, octet)" % own[i]) }}
+{{ staging.registers("next%d" % i, tiling.streamed_rows, tiling.streamed[i], q.packed) }}
 {% endfor %}
   {
 {{ fetch("0u") }}
   }
-{% for i in range(2) %}
-{{ staging.stage("own%d" % i, tiling.own[i], q.packed) }}
-{% endfor %}
-  workgroupBarrier();
-{% for i in range(2) %}
-{{ inner.hold("score%d" % i, tiling.score_sums, tiling.own[i]) }}
-{% endfor %}
 {% if not owns_keys %}
   let own_query = min(own_row, p.queries - 1);
   let own_lse = lse[head * p.queries + own_query];
   var own_delta = 0.0;
-  for (var octet = 0u; octet < OCTETS; octet++) {
-    let upstream = {{ tiling.own[1].load(tiling.own[1].at("thread % OWN", "octet")) }};
-    let result = load_y(result_at(head, own_query) + octet);
-    own_delta += dot(upstream[0], result[0]) + dot(upstream[1], result[1]);
-  }
+{% for octet in range(head_octets) %}
+  own_delta += dot_octets(load_dy(result_at(head, own_query) + {{ octet }}), load_y(result_at(head, own_query) + {{ octet }}));
+{% endfor %}
   if (thread < OWN && own_row < p.queries) { delta[head * p.queries + own_row] = own_delta; }
 {% endif %}
+{{ take_own_rows(own) }}
 {% for name in results %}
 {{ inner.declare("sum_" ~ name, tiling.result_sums) }}
 {% endfor %}
 
   for (var turn = 0u; turn < turns; turn++) {
     let first = start + turn{{ " % tiles_per_head" if owns_keys }} * STREAMED;
-    workgroupBarrier();
 {% for i in range(2) %}
-{{ staging.stage("next%d" % i, tiling.streamed[i], q.packed) }}
+{{ staging.stage("next%d" % i, tiling.streamed_rows, tiling.streamed[i], q.packed) }}
 {% endfor %}
 {% if owns_keys %}
     if (thread < STREAMED / 4) { statistics[thread] = next_statistics; }
 {% endif %}
+{{ fetch("min(turn + 1, turns - 1)") }}
     workgroupBarrier();
-    if (turn + 1 < turns) {
-{{ fetch("(turn + 1)") }}
-    }
-{% for i in range(2) %}
-{{ inner.declare("score%d" % i, tiling.score_sums) }}
-{{ inner.multiply("score%d" % i, tiling.score_sums, tiling.own[i], tiling.streamed[i], transpose_b=True, held=True) }}
-{{ inner.spill("score%d" % i, tiling.score_sums, tiling.scores[i]) }}
-{% endfor %}
-    workgroupBarrier();
+{{ compute_scores() }}
 
 {% for slot in range(0, tiling.own_rows * tiling.streamed_rows // 8, threads) %}
     if (thread + {{ slot }} < OWN * STREAMED / 8) {
       let octet = thread / OWN + {{ slot // tiling.own_rows }};
 {% for i in range(2) %}
-      let scores{{ i }} = {{ tiling.scores[i].load(tiling.scores[i].at("thread % OWN", "octet")) }};
+      let scores{{ i }} = {{ tiling.scores[i].load("thread % OWN", "octet") }};
 {% endfor %}
 {% for half in range(2) %}
       let quad{{ half }} = first / 4 + 2 * octet + {{ half }};
@@ -128,16 +112,17 @@ fn compute(group: u32, thread: u32) {
 {% endif %}
       let both{{ half }} = differentiate(scores0[{{ half }}], scores1[{{ half }}], known{{ half }}[0], known{{ half }}[1], visible{{ half }}, kept{{ half }});
 {% endfor %}
-      {{ tiling.weights[0].store(tiling.weights[0].at("thread % OWN", "octet"), "Octet(both0[1], both1[1])") }}
+      {{ tiling.weights[0].store("Octet(both0[1], both1[1])", "thread % OWN", "octet") }}
 {% if owns_keys %}
-      {{ tiling.weights[1].store(tiling.weights[1].at("thread % OWN", "octet"), "Octet(both0[0], both1[0])") }}
+      {{ tiling.weights[1].store("Octet(both0[0], both1[0])", "thread % OWN", "octet") }}
 {% endif %}
     }
 {% endfor %}
     workgroupBarrier();
 {% for name in results %}
-{{ inner.multiply("sum_" ~ name, tiling.result_sums, tiling.weights[loop.index0], tiling.streamed[loop.index0]) }}
+{{ inner.multiply("sum_" ~ name, tiling.result_sums, tiling.weights[loop.index0], tiling.streamed[loop.index0], tiling.streamed_rows) }}
 {% endfor %}
+    workgroupBarrier();
   }
 
 {% for name in results %}

@@ -1,19 +1,20 @@
 // A workgroup owns a block of queries and streams the keys past them, with an online softmax.
 {% import "ops/tiles/staging.wgsl" as staging with context %}
 {% import "ops/tiles/matrix.wgsl" if unit else "ops/tiles/portable.wgsl" as inner with context %}
+{% from "ops/attention/scores.wgsl" import take_own_rows, compute_scores with context %}
 {% include "ops/attention/heads.wgsl" %}
-{{ inner.functions() }}
-{% set scores, weights, quads = tiling.scores[0], tiling.weights[0], tiling.streamed_rows // 4 %}
+{% set rows, quads = tiling.streamed_rows, tiling.streamed_rows // 4 %}
 
 // Weights are exp2(score - peak). A row's peak moves only when a score passes it by this much, which
 // f16 still holds, because rescaling fragments means a trip through workgroup memory.
-const HEADROOM = 12.0;
+const HEADROOM = 14.0;
 var<workgroup> factors: array<f32, OWN>;
 var<workgroup> rescale_at: u32;
 
 {% macro fetch(first) %}
-{{ staging.fetch("next_k", tiling.streamed[0], "fetch_k(head / p.share, %s + row, octet)" % first) }}
-{{ staging.fetch("next_v", tiling.streamed[1], "fetch_v(head / p.share, %s + row, octet)" % first) }}
+{% for name in "kv" %}
+{{ staging.fetch("next_" ~ name, rows, tiling.streamed[0], "fetch_%s(head / p.share, %s + row, octet)" % (name, first)) }}
+{% endfor %}
 {% endmacro %}
 
 fn compute(group: u32, thread: u32) {
@@ -22,42 +23,33 @@ fn compute(group: u32, thread: u32) {
   let end = key_limit(top + OWN - 1);
   if (thread == 0) { rescale_at = 0; }
 
-{{ staging.registers("own", tiling.own[0], q.packed) }}
-{{ staging.registers("next_k", tiling.streamed[0], q.packed) }}
-{{ staging.registers("next_v", tiling.streamed[1], q.packed) }}
-{{ staging.fetch("own", tiling.own[0], "fetch_q(head, top + row, octet)") }}
+{{ staging.registers("next_k", rows, tiling.streamed[0], q.packed) }}
+{{ staging.registers("next_v", rows, tiling.streamed[1], q.packed) }}
 {{ fetch("0") }}
-{{ staging.stage("own", tiling.own[0], q.packed) }}
-  workgroupBarrier();
-{{ inner.hold("score", tiling.score_sums, tiling.own[0]) }}
+{{ take_own_rows("q") }}
 {{ inner.declare("result", tiling.result_sums) }}
 
   // Each of the first threads does the softmax of one row.
-  let query = top + thread;
+  let own_row = thread % OWN;
+  let query = top + own_row;
   let limit = key_limit(query);
   var peak = LOWEST;
   var sum = 0.0;
 
   for (var first = 0u; first < end; first += STREAMED) {
+{{ staging.stage("next_k", rows, tiling.streamed[0], q.packed) }}
+{{ staging.stage("next_v", rows, tiling.streamed[1], q.packed) }}
+{{ fetch("first + STREAMED") }}
     workgroupBarrier();
-{{ staging.stage("next_k", tiling.streamed[0], q.packed) }}
-{{ staging.stage("next_v", tiling.streamed[1], q.packed) }}
-    workgroupBarrier();
-    let ahead = first + STREAMED;
-    if (ahead < end) {
-{{ fetch("ahead") }}
-    }
-{{ inner.declare("score", tiling.score_sums) }}
-{{ inner.multiply("score", tiling.score_sums, tiling.own[0], tiling.streamed[0], transpose_b=True, held=True) }}
-{{ inner.spill("score", tiling.score_sums, scores) }}
-    workgroupBarrier();
+{{ compute_scores() }}
+
+    {% for j in range(quads) %}var s{{ j }} = vec4f(); {% endfor %}
 
     if (thread < OWN) {
-      let at = {{ scores.at("thread % OWN", "0u") }};
 {% for j in range(quads) %}
-      var s{{ j }} = {{ scores.quad("at", 0, 4 * j) }} * (p.scale * LOG2_E);
+      s{{ j }} = {{ tiling.scores[0].quad("own_row", "0u", 0, 4 * j) }} * (p.scale * LOG2_E);
 {% endfor %}
-      if (ahead > key_limit(top)) {
+      if (first + STREAMED > key_limit(top)) {
 {% for j in range(quads) %}
         s{{ j }} = select(vec4f(LOWEST), s{{ j }}, within(first / 4 + {{ j }}, limit));
 {% endfor %}
@@ -72,8 +64,14 @@ fn compute(group: u32, thread: u32) {
         peak = largest(highest);
         rescale_at = first;
       }
-      factors[thread] = factor;
+      factors[own_row] = factor;
+      sum *= factor;
+    }
+    if (workgroupUniformLoad(&rescale_at) == first && first > 0) {
+{{ inner.scale_rows("result", tiling.result_sums, tiling.rescaling_scratch, "factors") }}
+    }
 
+    if (thread < OWN) {
       var added = vec4f();
 {% for j in range(quads) %}
       s{{ j }} = exp2(s{{ j }} - peak);
@@ -82,25 +80,18 @@ fn compute(group: u32, thread: u32) {
       s{{ j }} = select(vec4f(), s{{ j }}, keeps_quad(random_key(), mask_row(head, query) + first / 4 + {{ j }}));
 {% endif %}
 {% endfor %}
-      sum = sum * factor + total(added);
-      let to = {{ weights.at("thread % OWN", "0u") }};
+      sum += total(added);
 {% for j in range(0, quads, 2) %}
-{% if weights.packed %}
-      tiles[to + {{ j // 2 }}] = vec4u(pack_in_range(s{{ j }}), pack_in_range(s{{ j + 1 }}));
-{% else %}
-      {{ weights.store("to + %d" % weights.offset(0, 4 * j), "Octet(s%d, s%d)" % (j, j + 1)) }}
-{% endif %}
+      {{ tiling.weights[0].store("Octet(s%d, s%d)" % (j, j + 1), "own_row", "%du" % (j // 2)) }}
 {% endfor %}
     }
-    if (workgroupUniformLoad(&rescale_at) == first && first > 0) {
-{{ inner.scale_rows("result", tiling.result_sums, tiling.scratch, "factors") }}
-    }
-{{ inner.multiply("result", tiling.result_sums, weights, tiling.streamed[1]) }}
+    workgroupBarrier();
+{{ inner.multiply("result", tiling.result_sums, tiling.weights[0], tiling.streamed[1], rows) }}
+    workgroupBarrier();
   }
 
-  workgroupBarrier();
   if (thread < OWN) {
-    factors[thread] = {{ "p.keep_scale" if seed else "1" }} / sum;
+    factors[own_row] = {{ "p.keep_scale" if seed else "1" }} / sum;
     if (query < p.queries) { lse[head * p.queries + query] = (peak + log2(sum)) / LOG2_E; }
   }
   workgroupBarrier();

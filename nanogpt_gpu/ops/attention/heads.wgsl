@@ -1,8 +1,11 @@
 {# What the forward and backward kernels share. A `head` counts through the batch and its heads. #}
+{% import "ops/tiles/staging.wgsl" as staging with context %}
+{% import "ops/tiles/matrix.wgsl" if unit else "ops/tiles/portable.wgsl" as inner with context %}
 {% if seed %}
 {% include "ops/mask.wgsl" %}
 {% endif %}
-var<workgroup> tiles: array<vec4u, {{ tiling.slots }}>;
+{{ inner.prepare(tiling.own + tiling.streamed + tiling.scores, tiling.slots) }}
+{% set ragged = tiling.result_sums.columns > 8 * head_octets %}
 const OWN = {{ tiling.own_rows }}u;
 const STREAMED = {{ tiling.streamed_rows }}u;
 const OCTETS = {{ head_octets }}u;
@@ -22,11 +25,11 @@ fn result_at(head: u32, row: u32) -> u32 {
   return {{ "((head / p.heads * p.queries + row) * p.heads + head % p.heads) * OCTETS" if merged else "query_at(head, row)" }};
 }
 
+// Past the last row a fetch repeats it. That does no harm, since those rows are masked or never stored.
 {% for name, at, count in (("q", "query_at", "p.queries"), ("k", "key_at", "key_count()"), ("v", "key_at", "key_count()"), ("dy", "result_at", "p.queries")) %}
 {% if name != "dy" or role != "forward" %}
 fn fetch_{{ name }}(head: u32, row: u32, octet: u32) -> Stored {
-  if (row >= {{ count }} || octet >= OCTETS) { return Stored(); }
-  return raw_{{ name }}({{ at }}(head, row) + octet);
+  return raw_{{ name }}({{ at }}(head, min(row, {{ count }} - 1)) + {{ "min(octet, OCTETS - 1)" if ragged else "octet" }});
 }
 {% endif %}
 {% endfor %}

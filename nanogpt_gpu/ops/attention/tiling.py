@@ -4,12 +4,12 @@ A workgroup owns a block of rows and streams the other side past it. In the forw
 owns queries and streams keys; for dk and dv it owns keys and streams queries.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, Tile
+from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, MatrixTile, NarrowedTile, PortableTile, Tile
 from nanogpt_gpu.registry import ceil_div
 from nanogpt_gpu.runtime.adapters import MatrixUnit
 
@@ -20,29 +20,31 @@ SUMS_PER_THREAD = 128  # beyond this many f32, registers spill
 # Largest first: rows owned, rows streamed at a time, workers.
 # A matrix tile counts in fragments and its workers are subgroups.
 MATRIX_TILES = {
-    "forward": [(8, 2, 4), (4, 2, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
-    "queries": [(4, 2, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
-    "keys": [(4, 2, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
+    "forward": [(4, 2, 2), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
+    "queries": [(4, 1, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
+    "keys": [(4, 1, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
 }
-_SMALL = [(32, 32, 64), (32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
+_SMALL = [(32, 32, 128), (32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
 PORTABLE_TILES = {
-    "forward": [(64, 32, 64), *_SMALL],
-    "queries": [(64, 32, 128), (64, 16, 64), *_SMALL],
-    "keys": [(64, 32, 128), (64, 16, 64), *_SMALL],
+    "forward": [(64, 16, 128), *_SMALL],
+    "queries": [(64, 32, 256), *_SMALL],
+    "keys": [(64, 32, 256), *_SMALL],
 }
+PACK_STREAMED = True
 
 
 @dataclass(frozen=True)
 class Tiling:
     threads: int
+    score_sums: Accumulator
+    result_sums: Accumulator
     own: tuple[Tile, ...]  # q, and backwards dy; or k and v
     streamed: tuple[Tile, ...]  # k and v; or q and dy
     scores: tuple[Tile, ...]  # own times streamed, in f32
-    weights: tuple[Tile, ...]  # what the scores become, for the products that follow
-    score_sums: Accumulator
-    result_sums: Accumulator
-    scratch: Tile  # lies over tiles that are idle when it is used
+    weights: tuple[Tile, ...]  # what the scores become, in their place, for the products that follow
     slots: int
+    scratch: Tile | None = None  # for draining fragments at the end
+    rescaling_scratch: Tile | None = None  # and while keys stream past
 
     @property
     def own_rows(self) -> int:
@@ -62,26 +64,36 @@ def lay_out(role: Role, sizes: tuple[int, int, int], head_size: int, packed: boo
     grain = max(unit.n, unit.k) if unit else 8
     if unit:
         rows, columns = rows * unit.m, columns * grain
-    result_sums = _share_out(rows, ceil_div(head_size, grain) * grain, workers, unit)
-    features, sides, end = result_sums.columns, 1 if role == "forward" else 2, 0
+        workers = max(workers, rows // unit.lanes)  # a thread for each row
+    scores, result = (_share_out(rows, n, workers, unit) for n in (columns, ceil_div(head_size, grain) * grain))
+    sides = 1 if role == "forward" else 2
+    return _for_matrix_unit(scores, result, sides, unit) if unit else _portable(scores, result, sides, workers, packed)
 
-    def place(count: int, height: int, width: int, packed: bool) -> tuple[Tile, ...]:
-        nonlocal end
-        tiles = []
-        for _ in range(count):
-            tiles.append(Tile(end, height, width, packed, portable=unit is None))
-            end = tiles[-1].end
-        return tuple(tiles)
 
-    own = place(sides, rows, features, packed)
-    end = 0 if unit else end  # held in fragments, the owned rows need their tiles only at the start
-    streamed = place(2, columns, features, packed and (unit is not None or role != "forward"))
-    weights = place(2 if role == "keys" else 1, rows, columns, True) if unit else ()
-    scores = place(sides, rows, columns, False)
-    scratch = result_sums.scratch(scores[0].start if role == "forward" else 0, unit)
-    threads = workers * (unit.lanes if unit else 1)
-    score_sums, slots = _share_out(rows, columns, workers, unit), max(end, own[-1].end, scratch.end)
-    return Tiling(threads, own, streamed, scores, weights or scores, score_sums, result_sums, scratch, slots)
+def _portable(scores: Accumulator, result: Accumulator, sides: int, threads: int, packed: bool) -> Tiling:
+    own = tuple(PortableTile(scores.rows, result.columns, packed, f"own_tile{i}") for i in range(sides))
+    streamed = tuple(
+        PortableTile(scores.columns, result.columns, packed and PACK_STREAMED, f"streamed_tile{i}") for i in range(2)
+    )
+    between = tuple(PortableTile(scores.rows, scores.columns, False, f"score_tile{i}") for i in range(sides))
+    slots = sum(tile.slots for tile in (*own, *streamed, *between))
+    return Tiling(threads, scores, result, own, streamed, between, between, slots)
+
+
+def _for_matrix_unit(scores: Accumulator, result: Accumulator, sides: int, unit: MatrixUnit) -> Tiling:
+    """Workgroup memory limits how many workgroups share a core, so all else fits where the loop's tiles lie."""
+    k = MatrixTile(scores.columns, result.columns, True, 0)
+    first = MatrixTile(scores.rows, scores.columns, False, 2 * k.slots)
+    between = tuple(replace(first, start=first.start + i * first.slots) for i in range(sides))
+    weights = tuple(NarrowedTile(tile.rows, tile.columns, True, tile.start) for tile in between)
+    slots = first.start + sides * first.slots
+    # The owned rows only pass through on their way to fragments, some columns at a time.
+    widths = [width for width in range(result.columns, 0, -unit.k) if result.columns % width == 0]
+    own = next(tile for width in widths if (tile := MatrixTile(scores.rows, width, True, 0)).slots <= slots)
+    return Tiling(
+        scores.down * scores.across * unit.lanes, scores, result, (own,) * sides, (k, replace(k, start=k.slots)),
+        between, weights, slots, result.scratch(unit, 0, slots), result.scratch(unit, first.start, first.slots),
+    )  # fmt: skip
 
 
 def _share_out(rows: int, columns: int, workers: int, unit: MatrixUnit | None) -> Accumulator:

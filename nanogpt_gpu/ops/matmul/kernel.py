@@ -117,12 +117,13 @@ def matmul_wgsl(
         plain = isinstance(c, Tensor) and how == How(transpose_a=True)
         transposes = (how.transpose_a, how.transpose_b)
         tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits.workgroup_bytes)
-        piece_depth = ceil_div(k, pieces * tiling.depth) * tiling.depth
-        pieces = ceil_div(k, piece_depth)
+        turns = ceil_div(k, tiling.depth)
+        piece_turns = ceil_div(turns, pieces)
+        pieces = ceil_div(turns, piece_turns)
         out = c if pieces == 1 else first.new((pieces, m, n), packed_f16=False)
         down, across = ceil_div(m, tiling.sums.rows), ceil_div(n, tiling.sums.columns)
         program, threads, groups = TILED, tiling.threads, batch * pieces * down * across
-        params |= {"k": k, "piece_depth": piece_depth, "pieces": pieces, "down": down, "across": across}
+        params |= {"turns": turns, "piece_turns": piece_turns, "pieces": pieces, "down": down, "across": across}
         whole = m % tiling.sums.rows == n % tiling.sums.columns == k % tiling.depth == 0
         constants = {"tiling": tiling, "unit": unit, "whole": whole}
 

@@ -25,10 +25,11 @@
 {% for name, tensor in (("a", a | default(q)), ("b", b | default(q))) %}
 alias Stored_{{ name }} = {{ "vec4u" if tensor.packed else "Octet" }};
 
-fn fetch_{{ name }}(batch: u32, row: u32, octet: u32) -> Stored_{{ name }} {
-{% if not whole %}
-  if (row >= p.{{ name }}_rows || octet >= p.{{ name }}_octets) { return Stored_{{ name }}(); }
-{% endif %}
+fn inside_{{ name }}(row: u32, octet: u32) -> bool { return (row < p.{{ name }}_rows) & (octet < p.{{ name }}_octets); }
+
+fn fetch_{{ name }}(batch: u32, any_row: u32, any_octet: u32) -> Stored_{{ name }} {
+  let row = {{ "any_row" if whole else "min(any_row, p.%s_rows - 1)" % name }};
+  let octet = {{ "any_octet" if whole else "min(any_octet, p.%s_octets - 1)" % name }};
 {% call(part) locate(name) %}return raw_{{ part }}(i);{% endcall %}
 }
 
@@ -39,22 +40,39 @@ fn widen_{{ name }}(stored: Stored_{{ name }}) -> Octet { return {{ "unpack_octe
 fn apply_formula(a: vec4f, b: vec4f) -> vec4f { return {{ formula }}; }
 {% endif %}
 
-fn finish(batch: u32, row: u32, octet: u32, sums: Octet) {
+// What the epilogue reads from memory, apart from it so that the loads can start before the sums are ready.
+{% set extras = {"saved": saved, "addend": addend}.items() | selectattr(1) | list %}
+struct Early {
+  at: u32,
+{% for name, tensor in extras %}
+  {{ name }}: {{ "vec4u" if tensor.packed else "Octet" }},
+{% endfor %}
+}
+
+fn fetch_early(batch: u32, row: u32, octet: u32) -> Early {
+  let at = (batch * p.c_rows + row) * p.c_octets + octet;
+  return Early(at{% for name, _ in extras %}, raw_{{ name }}(at){% endfor %});
+}
+
+fn finish(batch: u32, row: u32, octet: u32, sums: Octet, early: Early) {
 {% if not whole %}
   if (row >= p.c_rows || octet >= p.c_octets) { return; }
 {% endif %}
-  let at = (batch * p.c_rows + row) * p.c_octets + octet;
+  let at = early.at;
+{% for name, tensor in extras %}
+  let {{ name }} = {{ "unpack_octet" if tensor.packed }}(early.{{ name }});
+{% endfor %}
   var value = sums;
 {% if before %}
   store_before(at, value);
 {% endif %}
 {% if formula %}
-  let first = {{ "load_saved(at)" if saved else "value" }};
+  let first = {{ "saved" if saved else "value" }};
   value = Octet(apply_formula(first[0], value[0]), apply_formula(first[1], value[1]));
 {% endif %}
 {% if seed %}
   value = drop_octet(value, random_key(), at);
 {% endif %}
-  value = p.scale * value{{ " + p.addend_scale * load_addend(at)" if addend }};
+  value = p.scale * value{{ " + p.addend_scale * addend" if addend }};
 {% call(part) locate("c") %}store_{{ part }}(i, value);{% endcall %}
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, Tile
+from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, MatrixTile, PortableTile, Tile
 from nanogpt_gpu.registry import ceil_div
 from nanogpt_gpu.runtime.adapters import MatrixUnit
 
@@ -12,8 +12,13 @@ SHORTEST_PIECE = 512  # of the inner dimension; below it, adding the pieces cost
 
 # Largest first: rows, columns, depth, workers down, workers across, stages.
 # A matrix tile counts in fragments and its workers are subgroups.
-MATRIX_TILES = [(8, 8, 4, 2, 4, 1), (8, 4, 4, 2, 2, 1), (4, 4, 4, 2, 2, 1), (2, 4, 4, 2, 2, 1), (2, 2, 2, 2, 2, 1)]
-PORTABLE_TILES = [(128, 128, 16, 16, 16, 1), (128, 64, 16, 16, 8, 1), (64, 64, 16, 16, 8, 1), (32, 32, 32, 8, 4, 1)]
+MATRIX_TILES = [(8, 8, 2, 2, 4, 1), (8, 4, 2, 2, 2, 1), (4, 4, 4, 2, 2, 1), (2, 4, 4, 2, 2, 1), (2, 2, 8, 2, 2, 1)]
+PORTABLE_TILES = [
+    (128, 128, 16, 16, 16, 1),
+    (128, 64, 16, 16, 8, 1),
+    (64, 64, 16, 16, 8, 1),
+    (32, 32, 32, 8, 4, 1),
+]
 
 
 @dataclass(frozen=True)
@@ -21,26 +26,31 @@ class Tiling:
     sums: Accumulator
     a: Tile
     b: Tile
-    scratch: Tile
+    scratch: Tile | None
     depth: int
     stages: int  # with two, a tile is staged while the one before is still read, which saves a barrier
     threads: int
 
     @property
     def slots(self) -> int:
-        return max(self.stages * self.b.end, self.scratch.end)
+        return max(self.a.slots + self.b.slots, self.scratch.slots if self.scratch else 0)
 
 
 def lay_out(sizes: tuple[int, ...], transpose_a: bool, transpose_b: bool, unit: MatrixUnit | None) -> Tiling:
     rows, columns, depth, down, across, stages = sizes
     if unit:
         rows, columns, depth = rows * unit.m, columns * unit.n, depth * unit.k
-    # Fragments load f16. The portable loop takes f32, so each element is unpacked only once.
-    packed, portable = unit is not None, unit is None
-    a = Tile(0, *((depth, rows) if transpose_a else (rows, depth)), packed, portable)
-    b = Tile(a.end, *((columns, depth) if transpose_b else (depth, columns)), packed, portable)
+    a_rows, a_columns = (depth, rows) if transpose_a else (rows, depth)
+    b_rows, b_columns = (columns, depth) if transpose_b else (depth, columns)
     sums = Accumulator(rows, columns, down, across)
-    return Tiling(sums, a, b, sums.scratch(0, unit), depth, stages, down * across * (unit.lanes if unit else 1))
+    if unit:
+        a = MatrixTile(stages * a_rows, a_columns, True, 0)
+        b = MatrixTile(stages * b_rows, b_columns, True, a.slots)
+        return Tiling(sums, a, b, sums.scratch(unit, 0, a.slots + b.slots), depth, stages, down * across * unit.lanes)
+    # These hold f32, so that each element is unpacked once and not by every thread that uses it.
+    left = PortableTile(stages * a_rows, a_columns, False, "a_tile")
+    right = PortableTile(stages * b_rows, b_columns, False, "b_tile")
+    return Tiling(sums, left, right, None, depth, stages, down * across)
 
 
 @lru_cache(maxsize=1024)

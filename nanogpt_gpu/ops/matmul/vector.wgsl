@@ -10,6 +10,7 @@ fn compute(group: u32, thread: u32) {
   let row = result / p.c_octets % p.c_rows;
   let batch = result / p.c_octets / p.c_rows;
 
+  let early = fetch_early(batch, row, octet);
   var sums = Octet();
   for (var i = lane; i < p.a_octets && result < p.results; i += {{ layout.lanes }}) {
     let left = widen_a(fetch_a(batch, row, i));
@@ -21,5 +22,5 @@ fn compute(group: u32, thread: u32) {
 {% endfor %}
   }
   sums = sum_lanes(sums, thread);
-  if (lane == 0 && result < p.results) { finish(batch, row, octet, sums); }
+  if (lane == 0 && result < p.results) { finish(batch, row, octet, sums, early); }
 }

@@ -1,15 +1,12 @@
 {# The inner loop on subgroup matrices. A subgroup sums a block of `height` by `width`, as fragments. #}
 {% import "ops/tiles/staging.wgsl" as staging with context %}
 
-{% macro functions() %}
+{% macro prepare(tiles, slots) %}
+var<workgroup> tiles: array<vec4u, {{ slots }}>;
 alias Left = subgroup_matrix_left<f16, {{ unit.k }}, {{ unit.m }}>;
 alias Right = subgroup_matrix_right<f16, {{ unit.n }}, {{ unit.k }}>;
 alias Sums = subgroup_matrix_result<f32, {{ unit.n }}, {{ unit.m }}>;
 {% endmacro %}
-
-{% macro block_row(sums) %}thread / {{ unit.lanes * sums.across }} % {{ sums.down }}{% endmacro %}
-{% macro first_row(sums) %}{{ block_row(sums) }} * {{ sums.height }}{% endmacro %}
-{% macro first_column(sums) %}thread / {{ unit.lanes }} % {{ sums.across }} * {{ sums.width }}{% endmacro %}
 
 {% macro declare(name, sums) %}
 {% for i in range(0, sums.height, unit.m) %}
@@ -18,80 +15,95 @@ alias Sums = subgroup_matrix_result<f32, {{ unit.n }}, {{ unit.m }}>;
 {% endfor %}
 {% endmacro %}
 
-{# The fragment of `tile` at (row, column) from the slot `at`, where both count after any transpose. #}
-{% macro fragment(type, tile, at, row, column, transposed) -%}
-subgroupMatrixLoad<{{ type }}, {{ "col_major" if transposed else "row_major" }}>(&tiles, {{ at }} + {{
-  tile.offset(column, row) if transposed else tile.offset(row, column) }}, {{ tile.stride }}u)
+{# Where this subgroup's block starts, if blocks are `size` rows, or columns, apart. #}
+{% macro top(sums, size) %}thread / {{ unit.lanes * sums.across }} * {{ size }}{% endmacro %}
+{% macro left(sums, size) %}thread / {{ unit.lanes }} % {{ sums.across }} * {{ size }}{% endmacro %}
+
+{# The fragment `down` and `across` from (row, column) of a tile, where all four count after any transpose. #}
+{% macro fragment(type, tile, row, column, down, across, transposed=False, shift="0u") -%}
+{% if transposed -%}
+subgroupMatrixLoad<{{ type }}, col_major>(&tiles, {{ tile.index(shift ~ " + " ~ column, row ~ " / 8", across, down) }}, {{ tile.stride }}u)
+{%- else -%}
+subgroupMatrixLoad<{{ type }}, row_major>(&tiles, {{ tile.index(shift ~ " + " ~ row, column ~ " / 8", down, across) }}, {{ tile.stride }}u)
+{%- endif %}
 {%- endmacro %}
 
-{# Keeps the left operand of `name` in registers, which frees its tile and saves loading it again. #}
-{% macro hold(name, sums, a) %}
+{# Keeps columns of the left operand of `name` in registers, which frees their tile. #}
+{% macro hold(name, sums, a, first_column) %}
 {% for k in range(0, a.columns, unit.k) %}
 {% for i in range(0, sums.height, unit.m) %}
-  let {{ name }}_left_{{ i }}_{{ k }} = {{ fragment("Left", a, a.at(first_row(sums), "0u"), i, k, False) }};
+  let {{ name }}_left_{{ i }}_{{ first_column + k }} = {{ fragment("Left", a, top(sums, sums.height), "0u", i, k) }};
 {% endfor %}
 {% endfor %}
+  workgroupBarrier();
 {% endmacro %}
 
-{# name += a @ b #}
-{% macro multiply(name, sums, a, b, transpose_a=False, transpose_b=False, shift="0", held=False) %}
-  {
-    let a_at = {{ a.at("0u", first_row(sums) ~ " / 8") if transpose_a else a.at(first_row(sums), "0u") }} + {{ shift }};
-    let b_at = {{ b.at(first_column(sums), "0u") if transpose_b else b.at("0u", first_column(sums) ~ " / 8") }} + {{ shift }};
-{% for k in range(0, a.rows if transpose_a else a.columns, unit.k) %}
+{# name += a @ b, over `depth`. The shifts are the rows of the tiles at which the operands start. #}
+{% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, shifts=("0u", "0u"), held=False) %}
+{% for k in range(0, depth, unit.k) %}
     {
 {% for i in range(0, sums.height, unit.m) %}
-      let a{{ i }} = {{ "%s_left_%d_%d" % (name, i, k) if held else fragment("Left", a, "a_at", i, k, transpose_a) }};
+      let a{{ i }} = {{ "%s_left_%d_%d" % (name, i, k) if held else fragment("Left", a, top(sums, sums.height), "0u", i, k, transpose_a, shifts[0]) }};
 {% endfor %}
 {% for j in range(0, sums.width, unit.n) %}
-      let b{{ j }} = {{ fragment("Right", b, "b_at", k, j, transpose_b) }};
+      let b{{ j }} = {{ fragment("Right", b, "0u", left(sums, sums.width), k, j, transpose_b, shifts[1]) }};
 {% for i in range(0, sums.height, unit.m) %}
       {{ name }}_{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(a{{ i }}, b{{ j }}, {{ name }}_{{ i }}_{{ j }});
 {% endfor %}
 {% endfor %}
     }
 {% endfor %}
-  }
 {% endmacro %}
 
-{% macro store_row(name, sums, i, tile, row) %}
-{% for j in range(0, sums.width, unit.n) %}
-  subgroupMatrixStore<row_major>(&tiles, {{ tile.at(row, first_column(sums) ~ " / 8") }} + {{ tile.offset(0, j) }}, {{ name }}_{{ i }}_{{ j }}, {{ tile.stride }}u);
+{# Stores `height` by `width` of each subgroup's block, from (i, j) on, side by side in `tile`. #}
+{% macro store(name, sums, tile, i, j, height, width) %}
+{% for down in range(0, height, unit.m) %}
+{% for across in range(0, width, unit.n) %}
+  subgroupMatrixStore<row_major>(&tiles, {{ tile.index(top(sums, height), left(sums, width // 8), down, across) }}, {{ name }}_{{ i + down }}_{{ j + across }}, {{ tile.stride }}u);
+{% endfor %}
 {% endfor %}
 {% endmacro %}
 
-{% macro spill(name, sums, tile) %}
-{% for i in range(0, sums.height, unit.m) %}
-{{ store_row(name, sums, i, tile, first_row(sums) ~ " + %d" % i) }}
-{% endfor %}
-{% endmacro %}
+{% macro spill(name, sums, tile) %}{{ store(name, sums, tile, 0, 0, sums.height, sums.width) }}{% endmacro %}
 
-{# Runs the body for each octet of the sums, as `value` at `row` and `octet`. Fragments have no
-   elements to index, so they pass through `scratch`; with `reload` they come back from it. #}
-{% macro drain(name, sums, scratch, reload=False) %}
-{% set body = caller() %}
-{% set scratch_row = block_row(sums) ~ " * %d" % unit.m %}
+{# Runs the body for each octet of the sums, as `value` at `row` and `octet`, with what `early` gives there.
+   Fragments have no elements to index, so they pass through `scratch`; with `reload` they come back from it.
+   `early` is evaluated before that wait. #}
+{% macro drain(name, sums, scratch, early="0", reload=False) %}
+{% set body, width = caller(), scratch.columns // sums.across %}
 {% for i in range(0, sums.height, unit.m) %}
+{% for j in range(0, sums.width, width) %}
+{% set place %}
+    let at = vec2u(row / {{ unit.m }} * {{ sums.height }} + {{ i }} + row % {{ unit.m }}, octet / {{ width // 8 }} * {{ sums.width // 8 }} + {{ j // 8 }} + octet % {{ width // 8 }});
+{% endset %}
+  {
+{% for first in range(0, scratch.rows * scratch.octets, threads) %}
+  var early{{ loop.index0 }} = {{ "0" if early == "0" else "Early()" }};
+{% endfor %}
+{% if early != "0" %}
+{% call(n, _) staging.each_octet(scratch.rows, scratch, guarded=False) %}{{ place }} { let row = at.x; let octet = at.y; early{{ n }} = {{ early }}; }{% endcall %}
+{% endif %}
   workgroupBarrier();
-{{ store_row(name, sums, i, scratch, scratch_row) }}
+{{ store(name, sums, scratch, i, j, unit.m, width) }}
   workgroupBarrier();
-{% call(_) staging.each_octet(scratch) %}
-    let value = {{ scratch.load("at") }};
-    let result_row = row / {{ unit.m }} * {{ sums.height }} + {{ i }} + row % {{ unit.m }};
-    { let row = result_row; {{ body }} }
+{% call(n, down) staging.each_octet(scratch.rows, scratch) %}
+{{ place }}
+    var value = {{ scratch.load("base_row", "octet", down) }};
+    { let row = at.x; let octet = at.y; let early = early{{ n }}; {{ body }} }
+    {{ scratch.store("value", "base_row", "octet", down) if reload }}
 {% endcall %}
 {% if reload %}
   workgroupBarrier();
-{% for j in range(0, sums.width, unit.n) %}
-  {{ name }}_{{ i }}_{{ j }} = {{ fragment("Sums", scratch, scratch.at(scratch_row, first_column(sums) ~ " / 8"), 0, j, False) }};
+{% for across in range(0, width, unit.n) %}
+  {{ name }}_{{ i }}_{{ j + across }} = {{ fragment("Sums", scratch, top(sums, unit.m), left(sums, width), 0, across) }};
 {% endfor %}
 {% endif %}
+  }
+{% endfor %}
 {% endfor %}
 {% endmacro %}
 
 {% macro scale_rows(name, sums, scratch, factors) %}
-{% call drain(name, sums, scratch, reload=True) %}
-  let scaled = value * {{ factors }}[row];
-  {{ scratch.store("at", "scaled") }}
-{% endcall %}
+{% call drain(name, sums, scratch, reload=True) %}value *= {{ factors }}[row];{% endcall %}
+  workgroupBarrier();
 {% endmacro %}

@@ -1,6 +1,10 @@
 {# The inner loop in core WGSL. A thread sums `height` neighbouring rows by a few octets, in registers. #}
 
-{% macro functions() %}
+{% macro prepare(tiles, slots) %}
+{% for tile in tiles | unique %}
+{{ tile.declaration }}
+{% endfor %}
+
 // c + b * a, written out so that it is four fused multiply-adds and nothing more.
 fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
   return fma(b[3], a.wwww, fma(b[2], a.zzzz, fma(b[1], a.yyyy, fma(b[0], a.xxxx, c))));
@@ -19,26 +23,21 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% endfor %}
 {% endmacro %}
 
-{# Workgroup memory is as quick as a thread's share of a tile can be held, so there is nothing to do. #}
-{% macro hold(name, sums, a) %}{% endmacro %}
+{# A thread's share of the left operand is too large for its registers, so it stays in its tile. #}
+{% macro hold(name, sums, a, first_column) %}{% endmacro %}
 
-{# name += a @ b #}
-{% macro multiply(name, sums, a, b, transpose_a=False, transpose_b=False, shift="0", held=False) %}
-  {
-{% if transpose_a %}
-    let a_at = {{ a.at("0u", name ~ "_row / 8") }} + {{ name }}_row / 4 % 2 * {{ a.offset(0, 4) }} + {{ shift }};
-{% else %}
-    let a_at = {{ a.at(name ~ "_row", "0u") }} + {{ shift }};
-{% endif %}
-    let b_at = {{ b.at("8 * " ~ name ~ "_octet", "0u") if transpose_b else b.at("0u", name ~ "_octet") }} + {{ shift }};
-{% for k in range(0, a.rows if transpose_a else a.columns, 4) %}
+{# name += a @ b, over `depth`. The shifts are the rows of the tiles at which the operands start. #}
+{% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, shifts=("0u", "0u"), held=False) %}
+{% set row, octet = name ~ "_row", name ~ "_octet" %}
+{% for k in range(0, depth, 4) %}
     {
 {% for i in range(sums.height) %}
 {% if not transpose_a %}
-      let a{{ i }} = {{ a.quad("a_at", i, k) }};
+      let a{{ i }} = {{ a.quad(shifts[0] ~ " + " ~ row, "0", i, k) }};
 {% else %}
 {% if i % 4 == 0 %}
-      let rows{{ i }} = transpose(mat4x4f({% for d in range(4) %}{{ a.quad("a_at", k + d, i) }}, {% endfor %}));
+{% set column = "%s / 8 + %s / 4 %% 2 * %d" % (row, row, a.octets) %}
+      let rows{{ i }} = transpose(mat4x4f({% for d in range(4) %}{{ a.quad(shifts[0], column, k + d, i) }}, {% endfor %}));
 {% endif %}
       let a{{ i }} = rows{{ i - i % 4 }}[{{ i % 4 }}];
 {% endif %}
@@ -46,9 +45,9 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% for j in range(sums.width // 4) %}
 {% set column = j // 2 * 8 * sums.across + j % 2 * 4 %}
 {% if transpose_b %}
-      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad("b_at", column + d, k) }}, {% endfor %}));
+      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad(shifts[1] ~ " + 8 * " ~ octet, "0", column + d, k) }}, {% endfor %}));
 {% else %}
-      let b{{ j }} = mat4x4f({% for d in range(4) %}{{ b.quad("b_at", k + d, column) }}, {% endfor %});
+      let b{{ j }} = mat4x4f({% for d in range(4) %}{{ b.quad(shifts[1], octet, k + d, column) }}, {% endfor %});
 {% endif %}
 {% for i in range(sums.height) %}
       {{ name }}_{{ i }}_{{ j }} = multiply_add({{ name }}_{{ i }}_{{ j }}, b{{ j }}, a{{ i }});
@@ -56,17 +55,17 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% endfor %}
     }
 {% endfor %}
-  }
 {% endmacro %}
 
-{# Runs the body for each octet of the sums, as `value` at `row` and `octet`. #}
-{% macro drain(name, sums, scratch) %}
+{# Runs the body for each octet of the sums, as `value` at `row` and `octet`, with what `early` gives there. #}
+{% macro drain(name, sums, scratch, early="0") %}
   if (thread < {{ sums.down * sums.across }}) {
 {% for i in range(sums.height) %}
 {% for j in range(sums.width // 8) %}
     {
       let row = {{ name }}_row + {{ i }};
       let octet = {{ name }}_octet + {{ j * sums.across }};
+      let early = {{ early }};
       let value = Octet({{ name }}_{{ i }}_{{ 2 * j }}, {{ name }}_{{ i }}_{{ 2 * j + 1 }});
       {{ caller() }}
     }
@@ -76,7 +75,7 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% endmacro %}
 
 {% macro spill(name, sums, tile) %}
-{% call drain(name, sums, None) %}{{ tile.store(tile.at("row", "octet"), "value") }}{% endcall %}
+{% call drain(name, sums, None) %}{{ tile.store("value", "row", "octet") }}{% endcall %}
 {% endmacro %}
 
 {% macro scale_rows(name, sums, scratch, factors) %}

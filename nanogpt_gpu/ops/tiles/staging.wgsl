@@ -1,42 +1,48 @@
 {# A tile comes in two steps, `fetch` into registers and `stage` into workgroup memory, so that the
-   next tile's loads are in flight while this one is multiplied. #}
+   next tile's loads are in flight while this one is multiplied. A fetch has no branch, which would
+   make it wait for its loads: past an edge it repeats the last row, and `stage` can zero that. #}
 
-{% macro registers(name, tile, packed) %}
-{% for i in range(0, tile.rows * tile.octets, threads) %}
+{% macro registers(name, rows, tile, packed) %}
+{% for i in range(0, rows * tile.octets, threads) %}
   var {{ name }}_{{ loop.index0 }}: {{ "vec4u" if packed else "Octet" }};
 {% endfor %}
 {% endmacro %}
 
-{# Runs the body for each of this thread's octets of the tile, with their `row` and `octet`, and `at`. #}
-{% macro each_octet(tile) %}
-{% for first in range(0, tile.rows * tile.octets, threads) %}
-  {{ "if (thread < %d) " % (tile.rows * tile.octets - first) if first + threads > tile.rows * tile.octets }}{
-{% if threads % tile.octets == 0 %}
-    let row = thread / {{ tile.octets }} + {{ first // tile.octets }};
-    let octet = thread % {{ tile.octets }};
-    let at = {{ tile.at("thread / %d" % tile.octets, "octet") }} + {{ tile.offset(first // tile.octets, 0) }};
-{% else %}
-    let row = (thread + {{ first }}) / {{ tile.octets }};
-    let octet = (thread + {{ first }}) % {{ tile.octets }};
-    let at = {{ tile.at("row", "octet") }};
-{% endif %}
-    {{ caller(loop.index0) }}
+{# Runs the body for each of this thread's octets of `rows` rows, at `row` and `octet`. The body is
+   also told its number, and how far below `base_row` it is known to lie. #}
+{% macro each_octet(rows, tile, guarded=True) %}
+{% for first in range(0, rows * tile.octets, threads) %}
+{% set regular = threads % tile.octets == 0 %}
+{% set down = first // tile.octets if regular else 0 %}
+  {{ "if (thread < %d) " % (rows * tile.octets - first) if guarded and first + threads > rows * tile.octets }}{
+    let base_row = (thread + {{ 0 if regular else first }}) / {{ tile.octets }};
+    let octet = (thread + {{ 0 if regular else first }}) % {{ tile.octets }};
+    let row = base_row + {{ down }};
+    {{ caller(loop.index0, down) }}
   }
 {% endfor %}
 {% endmacro %}
 
-{# `source` is an expression of `row` and `octet` that gives the stored bits, or zeros past an edge. #}
-{% macro fetch(name, tile, source) %}
-{% call(i) each_octet(tile) %}{{ name }}_{{ i }} = {{ source }};{% endcall %}
+{# `source` and `inside` are expressions of `row` and `octet`. #}
+{% macro fetch(name, rows, tile, source) %}
+{% call(i, _) each_octet(rows, tile, guarded=False) %}{{ name }}_{{ i }} = {{ source }};{% endcall %}
 {% endmacro %}
 
-{% macro stage(name, tile, packed, shift="0") %}
-{% call(i) each_octet(tile) %}
-{% if packed and tile.packed %}
-    tiles[at + {{ shift }}] = {{ name }}_{{ i }};
+{% macro stage(name, rows, tile, packed, inside=None, shift="0") %}
+{% call(i, down) each_octet(rows, tile) %}
+{% set stored = "%s_%d" % (name, i) %}
+{% if not inside %}
+    let kept = {{ stored }};
+{% elif packed %}
+    let kept = select(vec4u(), {{ stored }}, {{ inside }});
 {% else %}
-    let value = {{ "unpack_octet" if packed }}({{ name }}_{{ i }});
-    {{ tile.store("at + " ~ shift, "value") }}
+    let kept = Octet(select(vec4f(), {{ stored }}[0], {{ inside }}), select(vec4f(), {{ stored }}[1], {{ inside }}));
+{% endif %}
+{% if packed and tile.packed %}
+    {{ tile.slot("base_row + " ~ shift, "octet", down) }} = kept;
+{% else %}
+    let value = {{ "unpack_octet" if packed }}(kept);
+    {{ tile.store("value", "base_row + " ~ shift, "octet", down) }}
 {% endif %}
 {% endcall %}
 {% endmacro %}
