@@ -36,10 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the console cannot show
     command = import_module(f"{__name__}.{name}")
+    style = [tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone]
     try:
-        command.run(
-            tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=[tyro.conf.FlagCreatePairsOff])
-        )
+        command.run(tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=style))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,9 +1,9 @@
 import json
 import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from nanogpt_gpu.training.options import DeviceOptions
 from nanogpt_gpu.training.presets import PRESETS, PresetName
@@ -13,8 +13,8 @@ from nanogpt_gpu.training.presets import PRESETS, PresetName
 class Options(DeviceOptions):
     """Time training steps: forward, backward, clipping and the optimizer, on random tokens."""
 
-    workloads: Positional[tuple[PresetName, ...]] = ()
-    """By default tiny, classroom and baby on a GPU, and tiny elsewhere."""
+    workloads: Annotated[Positional[tuple[PresetName, ...]], arg(metavar="[WORKLOAD ...]")] = ()
+    """tiny, classroom, baby or gpt2. By default the first three on a GPU, and tiny elsewhere."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """For the blocks' matrices."""
     profile: bool = False

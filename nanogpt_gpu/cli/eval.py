@@ -1,7 +1,8 @@
 import json
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.training.options import DeviceOptions
@@ -11,9 +12,9 @@ from nanogpt_gpu.training.options import DeviceOptions
 class Options(DeviceOptions):
     """Score a model on all of some text."""
 
-    model: Positional[str]
+    model: Annotated[Positional[str], arg(metavar="MODEL")]
     """A run's folder or a model file."""
-    data: Positional[tuple[str, ...]]
+    data: Annotated[Positional[tuple[str, ...]], arg(metavar="DATA ...")]
     """Text files, or folders of them."""
     encoding: str = "utf-8"
     """Of the text files."""

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
+from typing import Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from nanogpt_gpu.training.options import DeviceOptions
 
@@ -11,7 +12,7 @@ SEPARATOR = "-" * 15
 class Options(DeviceOptions):
     """Stream a prompt and its continuation."""
 
-    model: Positional[str | None] = None
+    model: Annotated[Positional[str | None], arg(metavar="[MODEL]")] = None
     """A run's folder or a model file. By default the newest run under runs/."""
     start: str = ""
     """The prompt."""

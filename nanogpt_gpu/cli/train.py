@@ -5,8 +5,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from shutil import which
+from typing import Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from nanogpt_gpu.training.options import TrainOptions
 
@@ -17,7 +18,7 @@ SAMPLE_TOKENS = 400
 class Options(TrainOptions):
     """Train a GPT on text. An option left out is chosen from the text and the device."""
 
-    data: Positional[tuple[str, ...]] = ()
+    data: Annotated[Positional[tuple[str, ...]], arg(metavar="[DATA ...]")] = ()
     """Text files, or folders of them. With none, Python's built-in documentation."""
 
 

@@ -1,7 +1,7 @@
 """Cutting token ids into batches, for training and for scoring."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 
@@ -10,15 +10,15 @@ IGNORED = -1  # a target that does not count
 
 def training_batches(ids: np.ndarray, batch_size: int, block_size: int, seed: int) -> Iterator[np.ndarray]:
     """Endless batches (B, T + 1). Each pass cuts the text at a new offset and visits every window once."""
-    starts = np.empty(0, np.int64)
-    span = np.arange(block_size + 1)
-    for epoch in count():
+
+    def one_pass(epoch: int) -> np.ndarray:
         rng = np.random.default_rng([seed, epoch])
         offset = rng.integers(min(block_size, len(ids) - block_size))
-        starts = np.concatenate([starts, rng.permutation(np.arange(offset, len(ids) - block_size, block_size))])
-        while len(starts) >= batch_size:
-            yield ids[starts[:batch_size, None] + span]
-            starts = starts[batch_size:]
+        return rng.permutation(np.arange(offset, len(ids) - block_size, block_size))
+
+    starts, span = chain.from_iterable(map(one_pass, count())), np.arange(block_size + 1)
+    while True:
+        yield ids[np.fromiter(starts, np.int64, batch_size)[:, None] + span]
 
 
 def scoring_batches(

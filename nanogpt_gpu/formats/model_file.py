@@ -72,7 +72,10 @@ def _read(path: Path) -> tuple[GPTConfig, CharTokenizer, dict[str, np.ndarray]]:
                     f"{path} has format version {header['format_version']}, and this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade nanogpt-gpu."
                 )
-            config = GPTConfig(**header["config"])
+            try:
+                config = GPTConfig(**header["config"])
+            except UserError as error:
+                raise UserError(f"{path} is damaged: {error}") from None
             tokenizer = CharTokenizer(header["tokenizer"]["characters"])
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except UserError:
@@ -82,4 +85,6 @@ def _read(path: Path) -> tuple[GPTConfig, CharTokenizer, dict[str, np.ndarray]]:
     shapes = {name: array.shape for name, array in weights.items()}
     if config.n_layer > len(shapes) or shapes != config.weight_shapes() or tokenizer.vocab_size != config.vocab_size:
         raise UserError(f"{path} is damaged: its weights, config and tokenizer do not agree.")
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise UserError(f"{path} is damaged: some of its weights are not finite.")
     return config, tokenizer, weights

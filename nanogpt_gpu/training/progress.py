@@ -22,31 +22,34 @@ class Progress:
         self.bar = tqdm(total=steps, bar_format=BAR, mininterval=0.2 if sys.stderr.isatty() else 5)
         self.skipped = 0
         self._start = time.perf_counter()
-        self._reported = (0, 0.0)  # the step and the time
+        self._reported_step = 0
+        self._speed_origin = (0, 0.0)  # a step and its time: the first report's, to leave out compiling
         self._held_out = ""
-        self._waiting: tuple[int, Callable[[], np.ndarray]] | None = None
+        self._waiting: tuple[int, float, Callable[[], np.ndarray]] | None = None
 
     def note(self, step: int) -> None:
         """Ask for the losses up to `step`, and report those asked for last time, which are ready by now."""
-        asked = (step, self.log.numpy_later())
+        read = self.log.numpy_later()
         self.catch_up()
-        self._waiting = asked
+        self._waiting = (step, self._elapsed(), read)
 
     def note_evaluation(self, step: int, val_loss: float) -> None:
         self.catch_up()
         if not math.isfinite(val_loss):
             raise _diverged(step)
         self._held_out = f", held-out {val_loss:.4f}"
-        self._report(step, self.log.numpy(), {"val_loss": val_loss})
+        self._report(step, self._elapsed(), self.log.numpy(), {"val_loss": val_loss})
 
     def catch_up(self) -> None:
         if self._waiting:
-            (step, read), self._waiting = self._waiting, None
-            self._report(step, read(), {})
+            (step, seconds, read), self._waiting = self._waiting, None
+            self._report(step, seconds, read(), {})
 
-    def _report(self, step: int, log: np.ndarray, extra: dict[str, float]) -> None:
-        (since, then), seconds = self._reported, time.perf_counter() - self._start
-        losses, _, _, skipped = log[np.arange(since, step) % len(log)].T
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._start
+
+    def _report(self, step: int, seconds: float, log: np.ndarray, extra: dict[str, float]) -> None:
+        losses, _, _, skipped = log[np.arange(self._reported_step, step) % len(log)].T
         if not np.isfinite(losses).any():
             raise _diverged(step)
         loss = float(losses[np.isfinite(losses)].mean())
@@ -54,7 +57,11 @@ class Progress:
         self.write(
             {"step": step, "tokens": step * self.tokens_per_step, "seconds": seconds, "train_loss": loss, **extra}
         )
-        self._reported = (step, seconds)
+        # The host runs ahead of the GPU by a varying amount, so only a long average gives the speed.
+        since, then = self._speed_origin
+        if not self._reported_step:
+            self._speed_origin = (step, seconds)
+        self._reported_step = step
         speed = tqdm.format_sizeof((step - since) * self.tokens_per_step / (seconds - then))
         self.bar.set_postfix_str(f"{speed} tokens/s, loss {loss:.3f}{self._held_out}", refresh=False)
 

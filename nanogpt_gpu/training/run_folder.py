@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -30,7 +31,8 @@ class RunFolder:
         self._saver = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         for path in (RUNS / f"{name}-{n}" for n in count(1)) if out_dir is None else [Path(out_dir)]:
-            if out_dir is None and path.exists():
+            self._is_new = not path.exists()
+            if out_dir is None and not self._is_new:
                 continue
             refuse_if_taken(path)
             try:
@@ -52,6 +54,9 @@ class RunFolder:
         self._file.close()
         if not self.metrics:  # a run that never started must not hold the folder
             (self.path / METRICS_FILE).unlink()
+            if self._is_new:
+                with suppress(OSError):  # something else has been put there
+                    self.path.rmdir()
         self._finish_saving()
         self._saver.shutdown()
 
