@@ -91,10 +91,12 @@ class Tape:
             upstream = _filled(target, 1) if upstream is None else upstream
             gathered = self._walk_back(target, upstream, set(sources), dict(zip(sources, into or (), strict=False)))
             gradients = [gathered[x] if x in gathered else _filled(x, 0) for x in sources]
-            for destination, gradient in zip(into or (), gradients, strict=False):
+            if not into:
+                return _unshared(gradients, upstream)
+            for destination, gradient in zip(into, gradients, strict=True):
                 if gradient is not destination:
                     destination.assign(gradient)
-            return list(into or gradients)
+            return list(into)
         finally:
             _open_tapes.reset(token)
 
@@ -127,6 +129,8 @@ class Tape:
     def _check(self, target: Tensor, sources: Sequence[Tensor], upstream: Tensor | None) -> None:
         if isinstance(sources, Tensor):
             raise UserError("gradient() takes a list of sources: write `(dx,) = tape.gradient(loss, [x])`.")
+        if not all(isinstance(x, Tensor) for x in (target, *sources)):
+            raise UserError("gradient() takes tensors. Make them with `ng.tensor(...)`, before the `with` block.")
         if any(x.dtype == I32 for x in (target, *sources)):
             raise UserError("An integer tensor has no gradient. Make it from floats: `ng.tensor([1.0, 2.0])`.")
         if target not in set(sources) and not any(target is y for entry in self.entries for y in entry.outputs):
@@ -135,7 +139,17 @@ class Tape:
             raise UserError(f"gradient: upstream has shape {upstream.shape}, and the target {target.shape}.")
 
 
-def _filled(like: Tensor, value: float) -> Tensor:
+def _unshared(gradients: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    """A sum hands one gradient to both operands, but assigning to one result must not change another."""
+    taken, results = set(), []
+    for x in (upstream, *gradients):
+        owner = x if x._whole is None else x._whole
+        results.append(_filled(x, x) if owner in taken else x)
+        taken.add(owner)
+    return results[1:]
+
+
+def _filled(like: Tensor, value: Tensor | float) -> Tensor:
     result = like.new()
     result.assign(value)
     return result

@@ -1,6 +1,7 @@
 """Comparing the tape's gradients with finite differences of the float64 twin."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ def gradcheck(
 
     The gradient is computed where the inputs live, and the differences on the CPU in float64. An input is
     probed at its first, its last and other `elements`, and along a random direction, which involves all.
+    Each call of `function` follows `manual_seed(seed)`, so that its dropout masks stay the same.
     """
     (rng,) = np.random.default_rng(seed).spawn(1)  # not the stream that the caller drew the inputs from
     tensors = [x if isinstance(x, Tensor) else tensor(x) for x in inputs]
@@ -36,6 +38,7 @@ def gradcheck(
         raise UserError("gradcheck needs a float input: integers have no gradient.")
 
     # Random weights turn the outputs into one number, whose gradient involves every output.
+    ops.manual_seed(seed)
     with Tape() as tape:
         outputs = as_list(function(*tensors))
         weights = [rng.standard_normal(y.shape).astype(np.float16).astype(np.float64) for y in outputs]
@@ -47,24 +50,33 @@ def gradcheck(
         tolerance = PACKED_TOLERANCE if packed or any(x.packed_f16 for x in tensors) else F32_TOLERANCE
     values = [x.numpy() if x.dtype == I32 else x.numpy().astype(np.float64) for x in tensors]
 
+    sizes = [max(np.abs(x).mean(), 1e-3) for x in values]
+
+    def moved(i: int, change: np.ndarray) -> list[np.ndarray]:
+        ops.manual_seed(seed)
+        return in_float64(function, [*values[:i], values[i] + change, *values[i + 1 :]])
+
     def slope(i: int, direction: np.ndarray) -> float:
-        step = STEP * max(np.abs(values[i]).mean(), 1e-3)
-        ahead, behind = (
-            in_float64(function, [*values[:i], values[i] + sign * step * direction, *values[i + 1 :]])
-            for sign in (1, -1)
-        )
+        step = STEP * sizes[i]
+        ahead, behind = moved(i, step * direction), moved(i, -step * direction)
         return float(sum(np.vdot(a - b, w) for a, b, w in zip(ahead, behind, weights, strict=True)) / (2 * step))
 
-    # A gradient that is zero in truth comes out as rounding noise from terms the size of the others.
-    floor = 1e-2 * max(np.abs(np.nan_to_num(g, posinf=0, neginf=0)).max() for g in gradients) + 1e-6
+    # A gradient that is zero in truth comes out as rounding noise: on the tape from terms the size of the
+    # other gradients, and in the differences from the outputs.
+    largest_gradient, largest_output = _largest(gradients), _largest([y.numpy() for y in outputs]) or 1.0
     for i, gradient in zip(floats, gradients, strict=True):
-        _compare(f"input {i}", gradient, lambda direction, i=i: slope(i, direction), tolerance, floor, elements, rng)
+        floor = 1e-2 * largest_gradient + 1e-5 * largest_output / sizes[i]
+        _compare(f"input {i}", gradient, partial(slope, i), tolerance, floor, elements, rng)
+
+
+def _largest(arrays: Sequence[np.ndarray]) -> float:
+    return max(float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in arrays)
 
 
 def _compare(
     name: str,
     gradient: np.ndarray,
-    slope: Callable[..., float],
+    slope: Callable[[np.ndarray], float],
     tolerance: float,
     floor: float,
     elements: int,
