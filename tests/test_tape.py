@@ -1,0 +1,170 @@
+"""The tape, and gradcheck, which checks it."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import nanogpt_gpu as ng
+from nanogpt_gpu import ops, registry
+from nanogpt_gpu.tape import record
+
+# Small whole numbers, whose sums and products are exact in f32.
+X, W = np.arange(6.0).reshape(2, 3) - 2, np.arange(9.0).reshape(3, 3) - 4
+
+
+@pytest.fixture
+def kernels_run(cpu, monkeypatch):
+    """The names of the NumPy kernels, as they run."""
+    names = []
+    for (name, backend), kernel in list(registry.KERNELS.items()):
+
+        def noting(*args, name=name, kernel=kernel, **kwargs):
+            names.append(name)
+            return kernel(*args, **kwargs)
+
+        monkeypatch.setitem(registry.KERNELS, (name, backend), noting)
+    return names
+
+
+def test_frozen_weights_get_no_gradient_work(kernels_run):
+    table, first, second = (ng.tensor(W) for _ in range(3))
+    with ng.Tape() as tape:
+        loss = (ops.embedding(table, ng.tensor([0, 2])) @ first @ second).sum()
+
+    def work(*sources):
+        kernels_run.clear()
+        tape.gradient(loss, sources)
+        return sum(name.lower() == "matmul" for name in kernels_run), kernels_run.count("EmbeddingGrad")
+
+    assert work(table, first, second) == (4, 1)
+    assert work(table) == (2, 1)
+    assert work(first) == (2, 0)
+    assert work(second) == (1, 0)
+
+
+def test_shared_inputs_gather_every_use(device):
+    x, w = ng.tensor(X), ng.tensor(W)
+    with ng.Tape() as tape:
+        loss = (x @ w @ w + x * x + x).sum()
+    dx, dw = tape.gradient(loss, [x, w])
+    ones = np.ones_like(X)
+    assert_array_equal(dx, ones @ W.T @ W.T + 2 * X + 1)
+    assert_array_equal(dw, X.T @ ones @ W.T + (X @ W).T @ ones)
+
+
+def test_one_tensor_as_both_operands_of_a_product(device):
+    w = ng.tensor(W)
+    with ng.Tape() as tape:
+        loss = (w @ w + w).sum()
+    ones, destination = np.ones_like(W), ng.tensor(W)
+    assert_array_equal(tape.gradient(loss, [w])[0], ones @ W.T + W.T @ ones + 1)
+    tape.gradient(loss, [w], into=[destination])
+    assert_array_equal(destination, ones @ W.T + W.T @ ones + 1)
+
+
+def test_unused_intermediate_and_repeated_sources(device):
+    x, unused = ng.tensor(X), ng.tensor(W)
+    with ng.Tape() as tape:
+        middle = x * 3
+        loss = (middle * middle).sum()
+    gradients = tape.gradient(loss, [unused, middle, x, x], upstream=ng.tensor(2.0))
+    for gradient, expected in zip(gradients, [0 * W, 12 * X, 36 * X, 36 * X], strict=True):
+        assert_array_equal(gradient, expected)
+
+
+def test_assigning_one_gradient_changes_nothing_else(device):
+    a, b, upstream = ng.tensor(X), ng.tensor(X[None]), ng.tensor(X[None])
+    with ng.Tape() as tape:
+        total = a + b
+    da, db = tape.gradient(total, [a, b], upstream)
+    da.assign(0.0)
+    assert_array_equal(db, [X])
+    db.assign(0.0)
+    assert_array_equal(upstream, [X])
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_tensor_assigned_since_it_was_taped_is_refused(replayed, device):
+    x = ng.tensor(X)
+
+    def double():
+        x.assign(x * 2)
+
+    change = ng.replay(double) if replayed else double
+    change()
+    with ng.Tape() as tape:
+        loss = (x * x).sum()
+    change()
+    with pytest.raises(ng.UserError, match="assigned after"):
+        tape.gradient(loss, [x])
+
+
+def test_misuse_is_explained(cpu):
+    x, ids = ng.tensor(X), ng.tensor([1, 2])
+    with ng.Tape() as tape:
+        loss = x.sum()
+    for arguments, message in [
+        ((loss, x), "list of sources"),
+        ((loss, [X]), "tensors"),
+        ((loss, [ids]), "integer"),
+        ((x.sum(), [x]), "outside this tape"),
+        ((loss, [x], x), "upstream has shape"),
+    ]:
+        with pytest.raises(ng.UserError, match=message):
+            tape.gradient(*arguments)
+
+
+def test_nested_tapes_both_record(cpu):
+    x = ng.tensor(X)
+    with ng.Tape() as outer:
+        with ng.Tape() as inner:
+            square = x * x
+        cube = square * x
+    assert_array_equal(inner.gradient(square, [x])[0], 2 * X)
+    assert_array_equal(outer.gradient(cube, [x])[0], 3 * X**2)
+
+
+def square_with_gradient_times(factor):
+    def square(x):
+        result = ng.tensor(x.numpy() ** 2)
+        return record(result, (x,), lambda dy, _: (dy * x * 2 * factor,))
+
+    return square
+
+
+def test_gradcheck_passes_a_right_gradient_and_leaves_its_inputs(device):
+    x, w = ng.tensor(X), ng.tensor(W / 8)
+    ng.gradcheck(square_with_gradient_times(1), [x])
+    ng.gradcheck(lambda x, w: ops.gelu(x @ w), [x, w])
+    assert_array_equal(x, X)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
+@pytest.mark.parametrize("factor", [-1.0, 1.05, 0.0, np.nan])
+def test_gradcheck_catches_a_wrong_gradient(factor, packed, device):
+    x = ops.pack16(ng.tensor(X)) if packed else ng.tensor(X)
+    with pytest.raises(AssertionError, match=r"input 0, element \(\d, \d\)"):
+        ng.gradcheck(lambda x: square_with_gradient_times(factor)(ops.unpack16(x)), [x])
+
+
+def test_gradcheck_names_the_input_and_the_element(cpu):
+    factor = np.ones_like(X)
+    factor[1, 1] = 1.05
+    with pytest.raises(AssertionError, match=r"input 1, element \(1, 1\)"):
+        ng.gradcheck(lambda a, b: a + square_with_gradient_times(factor)(b), [X, X])
+
+
+def test_gradcheck_finds_a_fault_in_an_element_that_it_did_not_probe(cpu):
+    factor = np.ones(1000)
+    factor[123] = 0
+    with pytest.raises(AssertionError, match="random direction"):
+        ng.gradcheck(square_with_gradient_times(factor), [np.ones(1000)], elements=1)
+
+
+def test_gradcheck_catches_a_small_wrong_gradient(cpu):
+    with pytest.raises(AssertionError, match="input 0"):
+        ng.gradcheck(lambda x: square_with_gradient_times(-1)(x) * 1e-12, [X])
+
+
+def test_gradcheck_holds_a_dropout_mask_still(device):
+    ng.gradcheck(lambda x: ops.dropout(x, 0.5), [np.ones((4, 9))])
