@@ -65,6 +65,7 @@ class Replayed(Generic[Result]):
         args, kwargs = _map((args, kwargs), lambda x: slot_of[id(x)])
         with gpu.record() as recording:
             result = self.function(*args, **kwargs)
+        _refuse_hidden_tensors(result)
         assigned = [i for i, slot in enumerate(inputs) if slot.version]
         return Recorded(gpu.plan(recording), inputs, assigned, result)
 
@@ -72,8 +73,8 @@ class Replayed(Generic[Result]):
 def replay(function: Callable[..., Result], *, device: Device | None = None) -> Replayed[Result]:
     """`function`, recorded once for each set of shapes and Python values, and from then on replayed.
 
-    Arguments that are tensors or arrays are copied in on each call. Python code inside, such as a
-    `print` or a draw from NumPy's generator, runs only while it is recorded.
+    Tensors and arrays among the arguments, also in lists, tuples and dicts, are copied in on each call.
+    Python code inside, such as a `print` or reading an object's attribute, runs only while it is recorded.
     """
     return Replayed(function, device)
 
@@ -91,6 +92,18 @@ def _signature(value: Any, found: list[Any]) -> Hashable:
     if not isinstance(value, Hashable):
         raise UserError(f"A replayed function cannot tell when a {type(value).__name__} argument changes.")
     return type(value), value
+
+
+def _refuse_hidden_tensors(result: Any) -> None:
+    """Each call returns copies of the result's tensors, so it must be able to find them."""
+    if isinstance(result, list | tuple | dict):
+        for item in result.values() if isinstance(result, dict) else result:
+            _refuse_hidden_tensors(item)
+    elif any(isinstance(x, Tensor) for x in getattr(result, "__dict__", {}).values()):
+        raise UserError(
+            f"A replayed function returned a {type(result).__name__}, whose tensors the next call would overwrite. "
+            "Return them in a tuple, a NamedTuple, a list or a dict."
+        )
 
 
 def _map(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -83,7 +83,7 @@ def test_train_then_sample_and_eval_on_each_device(device, adapter, run):
 
 def test_one_seed_writes_identical_files(device):
     options = {"max_iters": 5, "dropout": 0.1, "attention_dropout": 0.2, **SHAPE}
-    runs = [ng.train("text.txt", seed=seed, **options) for seed in (1, 1, 2)]
+    runs = [ng.train("text.txt", seed=seed, **options) for seed in (1, np.int64(1), 2)]
     assert [run.out_dir for run in runs] == [Path(f"runs/text-{n}") for n in (1, 2, 3)]
     assert runs[0].model.gpt.device is device
     first, again, other = ((run.out_dir / "model.safetensors").read_bytes() for run in runs)

@@ -1,6 +1,7 @@
 """`ng.replay`, each call of which must act as one call of the function, and the buffers under it."""
 
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -100,6 +101,13 @@ def test_a_read_inside_is_refused_and_leaves_the_device_usable(gpu):
     with pytest.raises(ng.UserError, match="read it outside"):
         ng.replay(lambda x: (x + 1).numpy())(ROWS)
     assert_array_equal(ng.tensor(ROWS) + 1, ROWS + 1)
+
+
+def test_objects_that_a_recording_cannot_follow_are_refused(gpu):
+    with pytest.raises(ng.UserError, match="returned a SimpleNamespace"):
+        ng.replay(lambda x: [SimpleNamespace(y=x + 1)])(ROWS)
+    with pytest.raises(ng.UserError, match="SimpleNamespace argument"):
+        ng.replay(lambda x, options: x * options.rate)(ROWS, SimpleNamespace(rate=2.0))
 
 
 def test_a_replay_works_under_a_tape_and_inside_another(device):

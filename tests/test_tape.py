@@ -136,6 +136,7 @@ def test_gradcheck_passes_a_right_gradient_and_leaves_its_inputs(device):
     x, w = ng.tensor(X), ng.tensor(W / 8)
     ng.gradcheck(square_with_gradient_times(1), [x])
     ng.gradcheck(lambda x, w: ops.gelu(x @ w), [x, w])
+    ng.gradcheck(lambda x: ops.softmax(x).sum(-1), [x])  # zero, but for rounding
     assert_array_equal(x, X)
 
 
@@ -167,4 +168,12 @@ def test_gradcheck_catches_a_small_wrong_gradient(cpu):
 
 
 def test_gradcheck_holds_a_dropout_mask_still(device):
-    ng.gradcheck(lambda x: ops.dropout(x, 0.5), [np.ones((4, 9))])
+    masks = set()
+
+    def drop(x):
+        y = ops.dropout(x, 0.5)
+        masks.add((y.numpy() != 0).tobytes())
+        return y
+
+    ng.gradcheck(drop, [np.ones((4, 9))], elements=2)
+    assert len(masks) == 1

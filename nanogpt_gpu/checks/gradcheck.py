@@ -31,6 +31,8 @@ def gradcheck(
     probed at its first, its last and other `elements`, and along a random direction, which involves all.
     Each call of `function` follows `manual_seed(seed)`, so that its dropout masks stay the same.
     """
+    if isinstance(inputs, Tensor | np.ndarray):
+        raise UserError("gradcheck takes a list of inputs: write `gradcheck(function, [x])`.")
     (rng,) = np.random.default_rng(seed).spawn(1)  # not the stream that the caller drew the inputs from
     tensors = [x if isinstance(x, Tensor) else tensor(x) for x in inputs]
     floats = [i for i, x in enumerate(tensors) if x.dtype != I32]
@@ -61,12 +63,12 @@ def gradcheck(
         ahead, behind = moved(i, step * direction), moved(i, -step * direction)
         return float(sum(np.vdot(a - b, w) for a, b, w in zip(ahead, behind, weights, strict=True)) / (2 * step))
 
-    # A gradient that is zero in truth comes out as rounding noise: on the tape from terms the size of the
-    # other gradients, and in the differences from the outputs.
+    # A gradient that is zero in truth comes out as rounding noise from terms the size of the others.
     largest_gradient, largest_output = _largest(gradients), _largest([y.numpy() for y in outputs]) or 1.0
     for i, gradient in zip(floats, gradients, strict=True):
-        floor = 1e-2 * largest_gradient + 1e-5 * largest_output / sizes[i]
-        _compare(f"input {i}", gradient, partial(slope, i), tolerance, floor, elements, rng)
+        typical_slope = largest_output / sizes[i]
+        floor = 1e-2 * largest_gradient + 1e-5 * typical_slope  # the differences' own noise is 1e-10 of that slope
+        _compare(f"input {i}", gradient, partial(slope, i), tolerance, floor, typical_slope, elements, rng)
 
 
 def _largest(arrays: Sequence[np.ndarray]) -> float:
@@ -79,6 +81,7 @@ def _compare(
     slope: Callable[[np.ndarray], float],
     tolerance: float,
     floor: float,
+    typical_slope: float,
     elements: int,
     rng: np.random.Generator,
 ) -> None:
@@ -86,6 +89,8 @@ def _compare(
     picks = rng.choice(flat.size, min(elements, flat.size), replace=False)
     probed = np.unique([0, flat.size - 1, np.abs(flat).argmax(), *picks])  # argmax also finds a NaN
     expected = np.array([slope((np.arange(flat.size) == j).reshape(gradient.shape)) for j in probed])
+    if np.abs(expected).max() < 1e-8 * typical_slope:  # the function is constant, as a softmax's sum is
+        floor = max(floor, 1e-2 * typical_slope)
     scale = max(np.abs(expected).max(), floor)
     errors = np.abs(flat[probed] - expected)
     worst = errors.argmax()

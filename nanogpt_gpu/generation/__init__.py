@@ -36,12 +36,12 @@ class LanguageModel:
         prompt: str = "",
         max_new_tokens: int = 500,
         temperature: float = 0.8,
-        top_k: int = 0,
+        top_k: int | None = 0,
         top_p: float = 1.0,
         seed: int | None = None,
     ) -> str:
         """The text that follows `prompt`. A `temperature` of 0 always takes the likeliest token."""
-        pieces = self.stream(prompt, max_new_tokens, Sampling(temperature, top_k, top_p), seed)
+        pieces = self.stream(prompt, max_new_tokens, Sampling(temperature, top_k or 0, top_p), seed)
         return "".join(texts[0] for texts in pieces)
 
     def stream(

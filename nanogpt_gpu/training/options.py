@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
+from numbers import Integral, Real
 from typing import Literal
 
 from nanogpt_gpu.errors import UserError
@@ -60,6 +61,9 @@ class TrainOptions(DeviceOptions):
             name, value = field.name, getattr(self, field.name)
             if value is None:
                 continue
+            if isinstance(value, Real):  # a sweep in a notebook gives NumPy's numbers
+                value = int(value) if isinstance(value, Integral) else float(value)
+                object.__setattr__(self, name, value)
             if name in COUNTS and not (isinstance(value, int) and value >= COUNTS[name]):
                 raise UserError(f"{name} must be a whole number of at least {COUNTS[name]}, not {value!r}.")
             if name in AMOUNTS and not (isinstance(value, int | float) and 0 <= value < math.inf):
