@@ -35,10 +35,10 @@ def test_case_on_a_grid_that_spills(case, gpu, monkeypatch):
 def test_each_matmul_tile(index, gpu, monkeypatch):
     """Small shapes choose small tiles, so the large ones are forced."""
 
-    def forced(shape, transposes, may_split, unit, workgroup_bytes):
+    def forced(shape, transposes, may_split, unit, limits):
         sizes = matmul_tiling.MATRIX_TILES if unit else matmul_tiling.PORTABLE_TILES
         tilings = [matmul_tiling.lay_out(size, *transposes, unit) for size in sizes]
-        fitting = [tiling for tiling in tilings if tiling.slots * 16 <= workgroup_bytes]
+        fitting = [tiling for tiling in tilings if tiling.slots * 16 <= limits.workgroup_bytes]
         return fitting[index % len(fitting)], 1 + may_split
 
     monkeypatch.setattr(matmul_tiling, "choose_tiling", forced)

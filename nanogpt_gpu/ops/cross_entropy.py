@@ -99,7 +99,7 @@ def _cross_entropy_wgsl(
     )  # fmt: skip
     launch(
         MEAN, 1, {"stats": stats}, {"loss": loss, "count": count}, {"rows": x.rows},
-        label="CrossEntropy mean", layout=RowLayout(THREADS, 1),
+        label="CrossEntropy mean", layout=RowLayout(THREADS),
     )  # fmt: skip
 
 

@@ -15,6 +15,13 @@ fn compute(group: u32, thread: u32) {
     let base = min(row, p.rows - 1) * (padded(p.width) / 4);
     let mean = row_mean(base, lane, thread);
 
+{% set early_addend = addend and layout.turns <= 4 %}
+{% if early_addend %}
+    var addends = array<vec4f, {{ layout.turns }}>();
+    if (row < p.rows) {  // loaded here, so that it arrives while the sums are made
+{% call each_quad(layout) %}addends[turn] = load_addend(base + quad);{% endcall %}
+    }
+{% endif %}
     var sums = vec3f();  // of x^2, g x and g
 {% call each_quad(layout) %}
     let value = less(load_x(base + quad), mean, quad);
@@ -28,7 +35,7 @@ fn compute(group: u32, thread: u32) {
     let value = less(load_x(base + quad), mean, quad);
     let upstream = load_dy(base + quad);
     let g = less(upstream * gain(quad), sums.z / f32(p.width), quad);
-    store_dx(base + quad, rms_gradient(g, value, sums.x, sums.y){{ " + load_addend(base + quad)" if addend }});
+    store_dx(base + quad, rms_gradient(g, value, sums.x, sums.y){{ " + addends[turn]" if early_addend else " + load_addend(base + quad)" if addend }});
 {% if partials %}
     dgamma[turn] += upstream * value * inverse_rms(sums.x);
 {% endif %}

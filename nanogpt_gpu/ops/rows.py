@@ -12,7 +12,8 @@ QUADS_PER_LANE = 4  # loads in flight for each thread
 
 class RowLayout(NamedTuple):
     lanes: int  # threads that share a row
-    turns: int  # quads for each of them
+    turns: int = 1  # quads for each of them
+    exact: bool = False  # no lane runs past the row, so no test stands between one load and the next
 
     def groups(self, rows: int) -> int:
         return ceil_div(rows * self.lanes, THREADS)
@@ -22,4 +23,4 @@ class RowLayout(NamedTuple):
 def row_layout(width: int) -> RowLayout:
     quads = padded(width) // 4
     lanes = min(THREADS, max(2, power_of_two(ceil_div(quads, QUADS_PER_LANE))))
-    return RowLayout(lanes, ceil_div(quads, lanes))
+    return RowLayout(lanes, ceil_div(quads, lanes), quads % lanes == 0)

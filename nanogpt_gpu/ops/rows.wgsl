@@ -3,7 +3,7 @@
 {% macro each_quad(layout) %}
 {% if layout.turns <= 4 %}
 {% for turn in range(layout.turns) %}
-  { let turn = {{ turn }}u; let quad = lane + {{ turn * layout.lanes }}; if (quad < padded(p.width) / 4) {
+  { let turn = {{ turn }}u; let quad = lane + {{ turn * layout.lanes }}; {{ "" if layout.exact else "if (quad < padded(p.width) / 4) " }}{
 {{ caller() }}
   } }
 {% endfor %}

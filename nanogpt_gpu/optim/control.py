@@ -86,7 +86,7 @@ def _decide_numpy(
 def _sum_squares_wgsl(squares: Tensor, flat: Tensor, loss_scale: Tensor) -> None:
     launch(
         SQUARES, min(PARTIAL_SUMS, ceil_div(len(flat), 4)), {"flat": flat, "loss_scale": loss_scale},
-        {"squares": squares}, {"chunks": len(flat)}, label="SumSquares", layout=RowLayout(THREADS, 1),
+        {"squares": squares}, {"chunks": len(flat)}, label="SumSquares", layout=RowLayout(THREADS),
     )  # fmt: skip
 
 
@@ -109,6 +109,6 @@ def _decide_wgsl(
     launch(
         DECIDE, 1, {"squares": squares, "loss": loss, "rate": rate},
         {"orders": orders, "loss_scale": loss_scale, "counters": counters, "ring": log}, params, label="Decide",
-        layout=RowLayout(THREADS, 1), dynamic=dynamic, log_length=LOG_LENGTH, calm_steps=CALM_STEPS,
+        layout=RowLayout(THREADS), dynamic=dynamic, log_length=LOG_LENGTH, calm_steps=CALM_STEPS,
         largest_scale=LARGEST_SCALE,
     )  # fmt: skip

@@ -82,7 +82,7 @@ def _muon_wgsl(
     *,
     places: Sequence[tuple[range, Shape]],
 ) -> None:
-    layout, squares = RowLayout(THREADS, 1), values.new((len(values),))
+    layout, squares = RowLayout(THREADS), values.new((len(values),))
     launch(
         MOMENTUM_PROGRAM, len(values), {"orders": orders},
         {"gradients": gradients, "momentum": momentum, "squares": squares}, {"momentum": MOMENTUM},

@@ -23,6 +23,7 @@ class Limits:
     binding_bytes: int
     workgroup_bytes: int
     grid_width: int
+    cores: int  # a guess, since WebGPU does not say
 
 
 class Gpu:
@@ -42,6 +43,7 @@ class Gpu:
             min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
             limits["max-compute-workgroup-storage-size"],
             limits["max-compute-workgroups-per-dimension"],
+            16 if adapter.kind == "integrated" else 128,
         )
         self.pool = Pool(self.device, self.limits.binding_bytes)
         self.compiler = Compiler(self.device)
@@ -220,10 +222,10 @@ class Gpu:
 
 def encode(compute_pass: Any, dispatches: list[Dispatch]) -> None:
     current = None
-    for pipeline, bind_group, grid in dispatches:
+    for pipeline, bind_group, (width, height) in dispatches:
         if pipeline is not current:
-            compute_pass.set_pipeline(pipeline.compiled.result())
+            compute_pass.set_pipeline(pipeline.handle)
             current = pipeline
         compute_pass.set_bind_group(0, bind_group)
-        compute_pass.dispatch_workgroups(*grid)
+        compute_pass.dispatch_workgroups(width, height)
     compute_pass.end()

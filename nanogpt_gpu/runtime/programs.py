@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from struct import Struct
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -47,6 +47,10 @@ class Pipeline:
     layout: Any
     params: Struct
     compiled: Future[Any]
+
+    @cached_property
+    def handle(self) -> Any:
+        return self.compiled.result()
 
 
 class Compiler:

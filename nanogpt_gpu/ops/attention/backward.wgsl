@@ -28,15 +28,17 @@ fn differentiate(score: vec4f, dprobs: vec4f, row_lse: vec4f, row_delta: vec4f, 
 }
 
 {# Streams tile number `turn`. Keys that several query heads share stream each of those heads in turn. #}
-{% macro fetch(turn) %}
+{% macro fetch(turn, condition=None) %}
   let next_head = {{ "head * p.share + %s / tiles_per_head" % turn if owns_keys else "head / p.share" }};
   let next_first = start + {{ turn }}{{ " % tiles_per_head" if owns_keys }} * STREAMED;
+{% call(load) staging.fetch_if(condition) %}
 {% for i in range(2) %}
-{{ staging.fetch("next%d" % i, tiling.streamed_rows, tiling.streamed[i], "fetch_%s(next_head, next_first + row, octet)" % streamed[i]) }}
+{{ load("next%d" % i, tiling.streamed[i], "fetch_%s(next_head, next_first + row, octet)" % streamed[i], "Stored") }}
 {% endfor %}
 {% if owns_keys %}
-  next_statistics = statistics_of(next_head, next_first + 4 * thread % STREAMED);
+  next_statistics = {{ "statistics_of(next_head, next_first + 4 * thread % STREAMED)" if load == staging.fetch else "mat2x4f()" }};
 {% endif %}
+{% endcall %}
 {% endmacro %}
 
 fn compute(group: u32, thread: u32) {
@@ -56,7 +58,7 @@ fn compute(group: u32, thread: u32) {
   let own_row = top + thread % OWN;
 
 {% for i in range(2) %}
-{{ staging.registers("next%d" % i, tiling.streamed_rows, tiling.streamed[i], q.packed) }}
+{{ staging.registers("next%d" % i, tiling.streamed[i], q.packed) }}
 {% endfor %}
   {
 {{ fetch("0u") }}
@@ -78,12 +80,12 @@ fn compute(group: u32, thread: u32) {
   for (var turn = 0u; turn < turns; turn++) {
     let first = start + turn{{ " % tiles_per_head" if owns_keys }} * STREAMED;
 {% for i in range(2) %}
-{{ staging.stage("next%d" % i, tiling.streamed_rows, tiling.streamed[i], q.packed) }}
+{{ staging.stage("next%d" % i, tiling.streamed[i], q.packed) }}
 {% endfor %}
 {% if owns_keys %}
     if (thread < STREAMED / 4) { statistics[thread] = next_statistics; }
 {% endif %}
-{{ fetch("min(turn + 1, turns - 1)") }}
+{{ fetch("(turn + 1)", "turn + 1 < turns") }}
     workgroupBarrier();
 {{ compute_scores() }}
 

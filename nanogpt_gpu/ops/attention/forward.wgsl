@@ -3,7 +3,7 @@
 {% import "ops/tiles/matrix.wgsl" if unit else "ops/tiles/portable.wgsl" as inner with context %}
 {% from "ops/attention/scores.wgsl" import take_own_rows, compute_scores with context %}
 {% include "ops/attention/heads.wgsl" %}
-{% set rows, quads = tiling.streamed_rows, tiling.streamed_rows // 4 %}
+{% set quads = tiling.streamed_rows // 4 %}
 
 // Weights are exp2(score - peak). A row's peak moves only when a score passes it by this much, which
 // f16 still holds, because rescaling fragments means a trip through workgroup memory.
@@ -11,10 +11,12 @@ const HEADROOM = 14.0;
 var<workgroup> factors: array<f32, OWN>;
 var<workgroup> rescale_at: u32;
 
-{% macro fetch(first) %}
+{% macro fetch(first, condition=None) %}
+{% call(load) staging.fetch_if(condition) %}
 {% for name in "kv" %}
-{{ staging.fetch("next_" ~ name, rows, tiling.streamed[0], "fetch_%s(head / p.share, %s + row, octet)" % (name, first)) }}
+{{ load("next_" ~ name, tiling.streamed[0], "fetch_%s(head / p.share, %s + row, octet)" % (name, first), "Stored") }}
 {% endfor %}
+{% endcall %}
 {% endmacro %}
 
 fn compute(group: u32, thread: u32) {
@@ -23,8 +25,8 @@ fn compute(group: u32, thread: u32) {
   let end = key_limit(top + OWN - 1);
   if (thread == 0) { rescale_at = 0; }
 
-{{ staging.registers("next_k", rows, tiling.streamed[0], q.packed) }}
-{{ staging.registers("next_v", rows, tiling.streamed[1], q.packed) }}
+{{ staging.registers("next_k", tiling.streamed[0], q.packed) }}
+{{ staging.registers("next_v", tiling.streamed[1], q.packed) }}
 {{ fetch("0") }}
 {{ take_own_rows("q") }}
 {{ inner.declare("result", tiling.result_sums) }}
@@ -37,9 +39,9 @@ fn compute(group: u32, thread: u32) {
   var sum = 0.0;
 
   for (var first = 0u; first < end; first += STREAMED) {
-{{ staging.stage("next_k", rows, tiling.streamed[0], q.packed) }}
-{{ staging.stage("next_v", rows, tiling.streamed[1], q.packed) }}
-{{ fetch("first + STREAMED") }}
+{{ staging.stage("next_k", tiling.streamed[0], q.packed) }}
+{{ staging.stage("next_v", tiling.streamed[1], q.packed) }}
+{{ fetch("first + STREAMED", "first + STREAMED < end") }}
     workgroupBarrier();
 {{ compute_scores() }}
 
@@ -86,7 +88,7 @@ fn compute(group: u32, thread: u32) {
 {% endfor %}
     }
     workgroupBarrier();
-{{ inner.multiply("result", tiling.result_sums, tiling.weights[0], tiling.streamed[1], rows) }}
+{{ inner.multiply("result", tiling.result_sums, tiling.weights[0], tiling.streamed[1], tiling.streamed_rows) }}
     workgroupBarrier();
   }
 

@@ -4,19 +4,19 @@
 {# Makes the workgroup's own rows of the tensors `names` the left operands of score0 and score1.
    Columns past the head's end are zeroed here, so the streamed side need not be. #}
 {% macro take_own_rows(names) %}
-{% set features, rows = tiling.result_sums.columns, tiling.own_rows %}
+{% set features = tiling.result_sums.columns %}
 {% for name in names %}
 {% set tile = tiling.own[loop.index0] %}
 {% for first in range(0, features, tile.columns) %}
-{{ staging.registers("own_%s%d" % (name, first), rows, tile, q.packed) }}
-{{ staging.fetch("own_%s%d" % (name, first), rows, tile, "fetch_%s(head, top + row, %d + octet)" % (name, first // 8)) }}
+{{ staging.registers("own_%s%d" % (name, first), tile, q.packed) }}
+{{ staging.fetch("own_%s%d" % (name, first), tile, "fetch_%s(head, top + row, %d + octet)" % (name, first // 8)) }}
 {% endfor %}
 {% endfor %}
 {% for name in names %}
 {% set side = loop.index0 %}
 {% for first in range(0, features, tiling.own[side].columns) %}
 {% set inside = "%d + octet < OCTETS" % (first // 8) if features > 8 * head_octets else None %}
-{{ staging.stage("own_%s%d" % (name, first), rows, tiling.own[side], q.packed, inside) }}
+{{ staging.stage("own_%s%d" % (name, first), tiling.own[side], q.packed, inside) }}
   workgroupBarrier();
 {{ inner.hold("score%d" % side, tiling.score_sums, tiling.own[side], first) }}
 {% endfor %}

@@ -19,18 +19,8 @@ SUMS_PER_THREAD = 128  # beyond this many f32, registers spill
 
 # Largest first: rows owned, rows streamed at a time, workers.
 # A matrix tile counts in fragments and its workers are subgroups.
-MATRIX_TILES = {
-    "forward": [(4, 2, 2), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
-    "queries": [(4, 1, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
-    "keys": [(4, 1, 4), (2, 2, 2), (1, 2, 2), (1, 1, 1)],
-}
-_SMALL = [(32, 32, 128), (32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
-PORTABLE_TILES = {
-    "forward": [(64, 16, 128), *_SMALL],
-    "queries": [(64, 32, 256), *_SMALL],
-    "keys": [(64, 32, 256), *_SMALL],
-}
-PACK_STREAMED = True
+MATRIX_TILES = [(4, 1, 4), (2, 1, 2), (1, 2, 2), (1, 1, 1)]
+PORTABLE_TILES = [(32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
 
 
 @dataclass(frozen=True)
@@ -73,7 +63,7 @@ def lay_out(role: Role, sizes: tuple[int, int, int], head_size: int, packed: boo
 def _portable(scores: Accumulator, result: Accumulator, sides: int, threads: int, packed: bool) -> Tiling:
     own = tuple(PortableTile(scores.rows, result.columns, packed, f"own_tile{i}") for i in range(sides))
     streamed = tuple(
-        PortableTile(scores.columns, result.columns, packed and PACK_STREAMED, f"streamed_tile{i}") for i in range(2)
+        PortableTile(scores.columns, result.columns, False, f"streamed_tile{i}") for i in range(2)
     )
     between = tuple(PortableTile(scores.rows, scores.columns, False, f"score_tile{i}") for i in range(sides))
     slots = sum(tile.slots for tile in (*own, *streamed, *between))
@@ -115,8 +105,7 @@ def choose_tiling(
         sums = tiling.result_sums.height * tiling.result_sums.width * (2 if role == "keys" else 1)
         return tiling.bytes <= workgroup_bytes and sums <= SUMS_PER_THREAD * (unit.lanes if unit else 1)
 
-    sizes = (MATRIX_TILES if unit else PORTABLE_TILES)[role]
-    tilings = [lay_out(role, size, head_size, packed, unit) for size in sizes]
+    tilings = [lay_out(role, size, head_size, packed, unit) for size in (MATRIX_TILES if unit else PORTABLE_TILES)]
     usable = [t for t in tilings if fits(t)] or [t for t in tilings[-1:] if t.bytes <= workgroup_bytes]
     if not usable:
         raise UserError(f"attention: heads of {head_size} features need more workgroup memory than this GPU has.")

@@ -111,12 +111,12 @@ def matmul_wgsl(
         program, threads = VECTOR, max(64, 2 * lanes)
         params["results"] = batch * m * ceil_div(n, 8)
         groups = ceil_div(int(params["results"]) * lanes, threads)
-        constants: dict[str, object] = {"layout": RowLayout(lanes, 1), "whole": False}
+        constants: dict[str, object] = {"layout": RowLayout(lanes), "whole": False}
     else:
         unit = gpu.matrix_unit if first.packed_f16 else None
         plain = isinstance(c, Tensor) and how == How(transpose_a=True)
         transposes = (how.transpose_a, how.transpose_b)
-        tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits.workgroup_bytes)
+        tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits)
         turns = ceil_div(k, tiling.depth)
         piece_turns = ceil_div(turns, pieces)
         pieces = ceil_div(turns, piece_turns)

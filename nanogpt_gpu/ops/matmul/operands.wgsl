@@ -43,22 +43,25 @@ fn apply_formula(a: vec4f, b: vec4f) -> vec4f { return {{ formula }}; }
 // What the epilogue reads from memory, apart from it so that the loads can start before the sums are ready.
 {% set extras = {"saved": saved, "addend": addend}.items() | selectattr(1) | list %}
 struct Early {
-  at: u32,
 {% for name, tensor in extras %}
   {{ name }}: {{ "vec4u" if tensor.packed else "Octet" }},
+{% else %}
+  nothing: u32,
 {% endfor %}
 }
 
+fn can_load() -> bool { return p.c_octets > 0; }
+
 fn fetch_early(batch: u32, row: u32, octet: u32) -> Early {
   let at = (batch * p.c_rows + row) * p.c_octets + octet;
-  return Early(at{% for name, _ in extras %}, raw_{{ name }}(at){% endfor %});
+  return Early({% for name, _ in extras %}raw_{{ name }}(at), {% endfor %});
 }
 
 fn finish(batch: u32, row: u32, octet: u32, sums: Octet, early: Early) {
 {% if not whole %}
   if (row >= p.c_rows || octet >= p.c_octets) { return; }
 {% endif %}
-  let at = early.at;
+  let at = (batch * p.c_rows + row) * p.c_octets + octet;
 {% for name, tensor in extras %}
   let {{ name }} = {{ "unpack_octet" if tensor.packed }}(early.{{ name }});
 {% endfor %}

@@ -11,10 +11,12 @@ const DEPTH = {{ tiling.depth }}u;
   ("a", tiling.a, (a | default(q)).packed, "%s + row, top / 8 + octet" if transpose_a else "top + row, %s / 8 + octet"),
   ("b", tiling.b, (b | default(q)).packed, "left + row, %s / 8 + octet" if transpose_b else "%s + row, left / 8 + octet"),
 ) %}
-{% macro fetch(depth) %}
+{% macro fetch(turn, condition=None) %}
+{% call(load) staging.fetch_if(condition) %}
 {% for name, tile, _, place in operands %}
-{{ staging.fetch("next_" ~ name, tile.rows // tiling.stages, tile, "fetch_%s(batch, %s)" % (name, place % depth)) }}
+{{ load("next_" ~ name, tile, "fetch_%s(batch, %s)" % (name, place % (turn ~ " * DEPTH")), "Stored_" ~ name) }}
 {% endfor %}
+{% endcall %}
 {% endmacro %}
 
 fn compute(group: u32, thread: u32) {
@@ -27,27 +29,24 @@ fn compute(group: u32, thread: u32) {
   let left = (tile - band * p.across) / band_height * {{ tiling.sums.columns }};
   let batch = layer / p.pieces;
   let start = layer % p.pieces * p.piece_turns;
-  let last = min(start + p.piece_turns, p.turns) - 1;
+  let end = min(start + p.piece_turns, p.turns);
 
 {{ inner.declare("sums", tiling.sums) }}
 {% for name, tile, packed, _ in operands %}
-{{ staging.registers("next_" ~ name, tile.rows // tiling.stages, tile, packed) }}
+{{ staging.registers("next_" ~ name, tile, packed) }}
 {% endfor %}
-{{ fetch("start * DEPTH") }}
-  for (var turn = start; turn <= last; turn++) {
+{{ fetch("start") }}
+  for (var turn = start; turn < end; turn++) {
 {% for name, tile, packed, place in operands %}
-    let shift_{{ name }} = turn % {{ tiling.stages }} * {{ tile.rows // tiling.stages }};
-{% set inside = None if whole else "inside_%s(%s)" % (name, place % "turn * DEPTH") %}
-{{ staging.stage("next_" ~ name, tile.rows // tiling.stages, tile, packed, inside, "shift_" ~ name) }}
+{{ staging.stage("next_" ~ name, tile, packed, None if whole else "inside_%s(%s)" % (name, place % "turn * DEPTH")) }}
 {% endfor %}
-{{ fetch("min(turn + 1, last) * DEPTH") }}
+{{ fetch("(turn + 1)", "turn + 1 < end") }}
     workgroupBarrier();
-{{ inner.multiply("sums", tiling.sums, tiling.a, tiling.b, tiling.depth, transpose_a, transpose_b, ("shift_a", "shift_b")) }}
-{% if tiling.stages == 1 %}
+{{ inner.multiply("sums", tiling.sums, tiling.a, tiling.b, tiling.depth, transpose_a, transpose_b) }}
     workgroupBarrier();
-{% endif %}
   }
-{% call inner.drain("sums", tiling.sums, tiling.scratch, "fetch_early(layer, top + row, left / 8 + octet)") %}
-  finish(layer, top + row, left / 8 + octet, value, early);
+{% set early = "fetch_early(layer, top + row, left / 8 + octet)" if saved or addend else None %}
+{% call inner.drain("sums", tiling.sums, tiling.scratch, early) %}
+  finish(layer, top + row, left / 8 + octet, value, {{ "early" if early else "Early()" }});
 {% endcall %}
 }

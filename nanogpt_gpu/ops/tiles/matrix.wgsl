@@ -15,16 +15,17 @@ alias Sums = subgroup_matrix_result<f32, {{ unit.n }}, {{ unit.m }}>;
 {% endfor %}
 {% endmacro %}
 
-{# Where this subgroup's block starts, if blocks are `size` rows, or columns, apart. #}
-{% macro top(sums, size) %}thread / {{ unit.lanes * sums.across }} * {{ size }}{% endmacro %}
+{# Where this subgroup's block starts, if blocks are `size` rows, or columns, apart. The remainders
+   prove the range: where a bounds check survives, NVIDIA's compiler loads a fragment piece by piece. #}
+{% macro top(sums, size) %}thread / {{ unit.lanes * sums.across }} % {{ sums.down }} * {{ size }}{% endmacro %}
 {% macro left(sums, size) %}thread / {{ unit.lanes }} % {{ sums.across }} * {{ size }}{% endmacro %}
 
 {# The fragment `down` and `across` from (row, column) of a tile, where all four count after any transpose. #}
-{% macro fragment(type, tile, row, column, down, across, transposed=False, shift="0u") -%}
+{% macro fragment(type, tile, row, column, down, across, transposed=False) -%}
 {% if transposed -%}
-subgroupMatrixLoad<{{ type }}, col_major>(&tiles, {{ tile.index(shift ~ " + " ~ column, row ~ " / 8", across, down) }}, {{ tile.stride }}u)
+subgroupMatrixLoad<{{ type }}, col_major>(&tiles, {{ tile.index(column, row ~ " / 8", across, down) }}, {{ tile.stride }}u)
 {%- else -%}
-subgroupMatrixLoad<{{ type }}, row_major>(&tiles, {{ tile.index(shift ~ " + " ~ row, column ~ " / 8", down, across) }}, {{ tile.stride }}u)
+subgroupMatrixLoad<{{ type }}, row_major>(&tiles, {{ tile.index(row, column ~ " / 8", down, across) }}, {{ tile.stride }}u)
 {%- endif %}
 {%- endmacro %}
 
@@ -38,15 +39,15 @@ subgroupMatrixLoad<{{ type }}, row_major>(&tiles, {{ tile.index(shift ~ " + " ~ 
   workgroupBarrier();
 {% endmacro %}
 
-{# name += a @ b, over `depth`. The shifts are the rows of the tiles at which the operands start. #}
-{% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, shifts=("0u", "0u"), held=False) %}
+{# name += a @ b, over `depth`. #}
+{% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, held=False) %}
 {% for k in range(0, depth, unit.k) %}
     {
 {% for i in range(0, sums.height, unit.m) %}
-      let a{{ i }} = {{ "%s_left_%d_%d" % (name, i, k) if held else fragment("Left", a, top(sums, sums.height), "0u", i, k, transpose_a, shifts[0]) }};
+      let a{{ i }} = {{ "%s_left_%d_%d" % (name, i, k) if held else fragment("Left", a, top(sums, sums.height), "0u", i, k, transpose_a) }};
 {% endfor %}
 {% for j in range(0, sums.width, unit.n) %}
-      let b{{ j }} = {{ fragment("Right", b, "0u", left(sums, sums.width), k, j, transpose_b, shifts[1]) }};
+      let b{{ j }} = {{ fragment("Right", b, "0u", left(sums, sums.width), k, j, transpose_b) }};
 {% for i in range(0, sums.height, unit.m) %}
       {{ name }}_{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(a{{ i }}, b{{ j }}, {{ name }}_{{ i }}_{{ j }});
 {% endfor %}
@@ -66,40 +67,47 @@ subgroupMatrixLoad<{{ type }}, row_major>(&tiles, {{ tile.index(shift ~ " + " ~ 
 
 {% macro spill(name, sums, tile) %}{{ store(name, sums, tile, 0, 0, sums.height, sums.width) }}{% endmacro %}
 
-{# Runs the body for each octet of the sums, as `value` at `row` and `octet`, with what `early` gives there.
-   Fragments have no elements to index, so they pass through `scratch`; with `reload` they come back from it.
-   `early` is evaluated before that wait. #}
-{% macro drain(name, sums, scratch, early="0", reload=False) %}
+{# Runs the body for each octet of `scratch`, with `row` and `octet` as the sums count them in the part at (i, j). #}
+{% macro each_passing(sums, scratch, i, j, guarded=True) %}
+{% set body, octets = caller, scratch.octets // sums.across %}
+{% call(n, down) staging.each_octet(scratch, guarded) %}
+    let place = vec2u(row / {{ unit.m }} * {{ sums.height }} + {{ i }} + row % {{ unit.m }}, octet / {{ octets }} * {{ sums.width // 8 }} + {{ j // 8 }} + octet % {{ octets }});
+    let passing = vec2u(base_row, octet);
+    { let row = place.x; let octet = place.y; {{ body(n, down) }} }
+{% endcall %}
+{% endmacro %}
+
+{# Runs the body for each octet of the sums, as `value` at `row` and `octet`, with what `early` loads there.
+   Fragments have no elements to index, so they pass through `scratch`, part by part; with `reload` they
+   come back from it. #}
+{% macro drain(name, sums, scratch, early=None, reload=False) %}
 {% set body, width = caller(), scratch.columns // sums.across %}
-{% for i in range(0, sums.height, unit.m) %}
-{% for j in range(0, sums.width, width) %}
-{% set place %}
-    let at = vec2u(row / {{ unit.m }} * {{ sums.height }} + {{ i }} + row % {{ unit.m }}, octet / {{ width // 8 }} * {{ sums.width // 8 }} + {{ j // 8 }} + octet % {{ width // 8 }});
-{% endset %}
-  {
-{% for first in range(0, scratch.rows * scratch.octets, threads) %}
-  var early{{ loop.index0 }} = {{ "0" if early == "0" else "Early()" }};
-{% endfor %}
-{% if early != "0" %}
-{% call(n, _) staging.each_octet(scratch.rows, scratch, guarded=False) %}{{ place }} { let row = at.x; let octet = at.y; early{{ n }} = {{ early }}; }{% endcall %}
+{% set across = sums.width // width %}
+{% set parts = sums.height // unit.m * across %}
+{% for part in range(-1, parts) %}
+{% if early and part + 1 < parts %}
+{% call(load) staging.fetch_early("early%d" % (part + 1), range(0, scratch.rows * scratch.octets, threads) | length) %}
+{% call(n, _) each_passing(sums, scratch, (part + 1) // across * unit.m, (part + 1) % across * width, guarded=False) %}{{ load(n, early) }}{% endcall %}
+{% endcall %}
 {% endif %}
+{% if part >= 0 %}
+{% set i, j = part // across * unit.m, part % across * width %}
   workgroupBarrier();
 {{ store(name, sums, scratch, i, j, unit.m, width) }}
   workgroupBarrier();
-{% call(n, down) staging.each_octet(scratch.rows, scratch) %}
-{{ place }}
-    var value = {{ scratch.load("base_row", "octet", down) }};
-    { let row = at.x; let octet = at.y; let early = early{{ n }}; {{ body }} }
-    {{ scratch.store("value", "base_row", "octet", down) if reload }}
+{% call(n, down) each_passing(sums, scratch, i, j) %}
+    var value = {{ scratch.load("passing.x", "passing.y", down) }};
+    {{ "let early = early%d_%d;" % (part, n) if early }}
+    {{ body }}
+    {{ scratch.store("value", "passing.x", "passing.y", down) if reload }}
 {% endcall %}
 {% if reload %}
   workgroupBarrier();
-{% for across in range(0, width, unit.n) %}
-  {{ name }}_{{ i }}_{{ j + across }} = {{ fragment("Sums", scratch, top(sums, unit.m), left(sums, width), 0, across) }};
+{% for column in range(0, width, unit.n) %}
+  {{ name }}_{{ i }}_{{ j + column }} = {{ fragment("Sums", scratch, top(sums, unit.m), left(sums, width), 0, column) }};
 {% endfor %}
 {% endif %}
-  }
-{% endfor %}
+{% endif %}
 {% endfor %}
 {% endmacro %}
 

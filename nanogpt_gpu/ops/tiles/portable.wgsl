@@ -1,4 +1,5 @@
 {# The inner loop in core WGSL. A thread sums `height` neighbouring rows by a few octets, in registers. #}
+{% import "ops/tiles/staging.wgsl" as staging with context %}
 
 {% macro prepare(tiles, slots) %}
 {% for tile in tiles | unique %}
@@ -26,28 +27,32 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {# A thread's share of the left operand is too large for its registers, so it stays in its tile. #}
 {% macro hold(name, sums, a, first_column) %}{% endmacro %}
 
-{# name += a @ b, over `depth`. The shifts are the rows of the tiles at which the operands start. #}
-{% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, shifts=("0u", "0u"), held=False) %}
+{# name += a @ b, over `depth`. #}
+{% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, held=False) %}
 {% set row, octet = name ~ "_row", name ~ "_octet" %}
 {% for k in range(0, depth, 4) %}
     {
 {% for i in range(sums.height) %}
 {% if not transpose_a %}
-      let a{{ i }} = {{ a.quad(shifts[0] ~ " + " ~ row, "0", i, k) }};
+      let a{{ i }} = {{ a.quad(row, "0", i, k) }};
 {% else %}
 {% if i % 4 == 0 %}
 {% set column = "%s / 8 + %s / 4 %% 2 * %d" % (row, row, a.octets) %}
-      let rows{{ i }} = transpose(mat4x4f({% for d in range(4) %}{{ a.quad(shifts[0], column, k + d, i) }}, {% endfor %}));
+      let rows{{ i }} = transpose(mat4x4f({% for d in range(4) %}{{ a.quad("0u", column, k + d, i) }}, {% endfor %}));
 {% endif %}
+{% if sums.height == 2 %}
+      let a{{ i }} = select(rows0[{{ i }}], rows0[{{ i + 2 }}], {{ row }} % 4 == 2);
+{% else %}
       let a{{ i }} = rows{{ i - i % 4 }}[{{ i % 4 }}];
+{% endif %}
 {% endif %}
 {% endfor %}
 {% for j in range(sums.width // 4) %}
 {% set column = j // 2 * 8 * sums.across + j % 2 * 4 %}
 {% if transpose_b %}
-      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad(shifts[1] ~ " + 8 * " ~ octet, "0", column + d, k) }}, {% endfor %}));
+      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad("8 * " ~ octet, "0", column + d, k) }}, {% endfor %}));
 {% else %}
-      let b{{ j }} = mat4x4f({% for d in range(4) %}{{ b.quad(shifts[1], octet, k + d, column) }}, {% endfor %});
+      let b{{ j }} = mat4x4f({% for d in range(4) %}{{ b.quad("0u", octet, k + d, column) }}, {% endfor %});
 {% endif %}
 {% for i in range(sums.height) %}
       {{ name }}_{{ i }}_{{ j }} = multiply_add({{ name }}_{{ i }}_{{ j }}, b{{ j }}, a{{ i }});
@@ -57,20 +62,28 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% endfor %}
 {% endmacro %}
 
-{# Runs the body for each octet of the sums, as `value` at `row` and `octet`, with what `early` gives there. #}
-{% macro drain(name, sums, scratch, early="0") %}
-  if (thread < {{ sums.down * sums.across }}) {
+{% macro each_own(name, sums) %}
 {% for i in range(sums.height) %}
 {% for j in range(sums.width // 8) %}
-    {
-      let row = {{ name }}_row + {{ i }};
-      let octet = {{ name }}_octet + {{ j * sums.across }};
-      let early = {{ early }};
+    { let row = {{ name }}_row + {{ i }}; let octet = {{ name }}_octet + {{ j * sums.across }}; {{ caller(i * sums.width // 8 + j, i, j) }} }
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+
+{# Runs the body for each octet of the sums, as `value` at `row` and `octet`, with what `early` loads there. #}
+{% macro drain(name, sums, scratch, early=None) %}
+{% set body = caller() %}
+  if (thread < {{ sums.down * sums.across }}) {
+{% if early %}
+{% call(load) staging.fetch_early("early", sums.height * sums.width // 8) %}
+{% call(n, i, j) each_own(name, sums) %}{{ load(n, early) }}{% endcall %}
+{% endcall %}
+{% endif %}
+{% call(n, i, j) each_own(name, sums) %}
       let value = Octet({{ name }}_{{ i }}_{{ 2 * j }}, {{ name }}_{{ i }}_{{ 2 * j + 1 }});
-      {{ caller() }}
-    }
-{% endfor %}
-{% endfor %}
+      {{ "let early = early_%d;" % n if early }}
+      {{ body }}
+{% endcall %}
   }
 {% endmacro %}
 
