@@ -72,8 +72,9 @@ def model_path(trained):
     return shlex.quote(str(trained.out_dir))
 
 
-def test_train_then_sample_and_eval_on_each_device(device, adapter, run):
-    flags = "--device cpu" if device is devices.CPU else f"--device '{adapter[0]}' --kernels {adapter[1]}"
+def test_train_then_sample_and_eval_on_each_device(device, run, request):
+    name, kernels = ("cpu", "auto") if device is devices.CPU else request.getfixturevalue("adapter")
+    flags = f"--device '{name}' --kernels {kernels}"
     assert f"sample {Path('runs/text-1')}" in run(f"{TRAIN} --max-iters 300 {flags}")
     assert run(f"sample --start 'the c' --max-new-tokens 49 --temperature 0 {flags}") == LINE * 2 + "\n"
     score = json.loads(run(f"eval runs/text-1 text.txt --json {flags}"))

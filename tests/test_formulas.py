@@ -57,7 +57,7 @@ def rotated(x, positions, rotary_dim, theta, interleaved):
 @pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
 @pytest.mark.parametrize("interleaved", [True, False])
 @pytest.mark.parametrize("rotary_dim", [10, 6])
-def test_rope_rotates_each_pair(rotary_dim, interleaved, packed, cpu, rng):
+def test_rope_rotates_each_pair(rotary_dim, interleaved, packed, device, rng):
     x, cache = rng.standard_normal((2, 3, 4, 10)), ng.RopeCache(rotary_dim, 5000, theta=500.0)
     given, positions = ops.pack16(ng.tensor(x)) if packed else ng.tensor(x), rng.integers(5000, size=(2, 4))
     tolerance = 1e-3 if packed else F32_OP  # the input and the result each round at 5e-4
@@ -80,7 +80,7 @@ def test_rope_refuses_what_it_cannot_rotate(cpu):
 
 
 @pytest.mark.parametrize("with_gamma", [False, True])
-def test_rms_norm_and_its_gradient_on_seven_wide_rows(with_gamma, cpu, rng):
+def test_rms_norm_and_its_gradient_on_seven_wide_rows(with_gamma, device, rng):
     (x, dy, residual), gamma, eps = rng.standard_normal((3, 7, 2051)), rng.standard_normal(2051), 0.1
     given, offset = (ng.tensor(gamma), 1.0) if with_gamma else (None, 0.0)
     r, gain = 1 / np.sqrt((x**2).mean(-1, keepdims=True) + eps), 1 + gamma if with_gamma else 1
