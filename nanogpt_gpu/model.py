@@ -104,11 +104,11 @@ class GPT:
         def dropout(rate: float, site: int) -> ops.Dropout | None:
             return None if seed is None else ops.Dropout(rate, seed, site)
 
-        def norm(x: Tensor) -> Tensor:
-            return ops.rms_norm(x, eps=config.norm_eps)
+        def norm(x: Tensor) -> ops.Normed:
+            return ops.Normed(x, config.norm_eps)  # RMSNorm, left to the product that takes it
 
         x = ops.embedding(w["embedding"], tokens, packed_f16=self.packed_f16)  # (B, T, C)
-        x = ops.dropout(norm(x), dropout(config.dropout, 0))
+        x = ops.dropout(ops.rms_norm(x, eps=config.norm_eps), dropout(config.dropout, 0))
 
         for i in range(config.n_layer):
             qkv, out, up, down = (w[f"blocks.{i}.{kind}"] for kind in ("qkv", "out", "up", "down"))
@@ -125,7 +125,7 @@ class GPT:
             # The MLP: each position works on what it has gathered.
             x = ops.mlp(norm(x), up, down, "relu2", dropout=dropout(config.dropout, 3 * i + 3), residual=x)
 
-        return norm(x) @ w["head"]  # (B, T, V)
+        return ops.linear(norm(x), w["head"])  # (B, T, V)
 
     def loss(self, tokens: Tensor, targets: Tensor, seed: Tensor | None = None) -> Tensor:
         """The mean cross-entropy in nats, over the targets that are not -1."""

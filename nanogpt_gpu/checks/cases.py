@@ -169,6 +169,8 @@ PRODUCTS = [
     case("mlp gelu", lambda a, up, down: ops.mlp(a, up, down, "gelu", dropout=_mask(a)), x(9, 7), w(7, 9), w(9, 5)),
     case("qkv", lambda a, b: _twice(a, lambda a: ops.qkv(a, b, 2)[1]), x(2, 19, 32), w(32, 96)),
     case("qkv odd heads, grouped", lambda a, b: ops.qkv(a, b, 4, 2), x(3, 7, 100), w(100, 8 * 25)),
+    case("qkv one token, normed", lambda a, b: ops.qkv(ops.Normed(a), b, 2), x(2, 1, 100), w(100, 48)),
+    case("mlp one token, normed", lambda a, b, c: ops.mlp(ops.Normed(a, 0.1), b, c), x(1, 13), w(13, 9), w(9, 5)),
     case("qkv one token", lambda a, b: ops.qkv(a, b, 2), x(2, 1, 16), w(16, 48)),
 ]
 ATTENTION = [

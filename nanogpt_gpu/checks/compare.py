@@ -29,6 +29,8 @@ def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> None:
     rounded = any(x.packed_f16 for x in (*inputs, *actual.values()))
     for name, result in actual.items():
         assert_close(f"{case.name}: {name}", result, expected[name].numpy(), rounded)
+    for i, result in enumerate(as_list(case.function(*inputs))):  # off the tape, an op may fuse more
+        assert_close(f"{case.name}: untaped output {i}", result, expected[f"output {i}"].numpy(), rounded)
     if case.has_gradient:
         gradcheck(case.function, inputs, elements=4, seed=seed)
 

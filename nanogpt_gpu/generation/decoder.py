@@ -61,8 +61,9 @@ class Decoder:
     def _fill_cache(
         self, context: np.ndarray, count: int, sampling: Sampling, seed: int, step: int
     ) -> Iterator[np.ndarray]:
-        prompt, start, first_seed = (tensor(x, device=self.device) for x in (context, np.array(0), np.array([seed, step])))
-        last, tokens = self._eager(prompt, start, first_seed, 1, sampling)
+        first = [tensor(x, device=self.device) for x in (context, np.array(0), np.array([seed, step]))]
+        # A prompt may have any length, but the kept half always has the same, so that pass is worth recording.
+        last, tokens = (self._replayed if step else self._eager)(*first, count=1, sampling=sampling)
         waiting: Callable[[], np.ndarray] = tokens.numpy_later()
         done = 1
         while done < count:

@@ -8,6 +8,7 @@ from nanogpt_gpu.ops.dropout import Dropout, dropout, manual_seed
 from nanogpt_gpu.ops.elementwise import assign, copy
 from nanogpt_gpu.ops.embedding import embedding
 from nanogpt_gpu.ops.matmul import linear, matmul, mlp
+from nanogpt_gpu.ops.matmul.kernel import Normed
 from nanogpt_gpu.ops.pack16 import pack16, unpack16
 from nanogpt_gpu.ops.qkv import qkv
 from nanogpt_gpu.ops.reduction import reduce_max, reduce_mean, reduce_sum
@@ -19,7 +20,7 @@ from nanogpt_gpu.ops.softmax import softmax
 from nanogpt_gpu.ops.unary import exp, gelu, log, relu, relu2, silu, sqrt, tanh
 
 __all__ = [
-    "Dropout", "KVCache", "RopeCache", "add", "assign", "attention", "broadcast_to", "concat", "copy",
+    "Dropout", "KVCache", "Normed", "RopeCache", "add", "assign", "attention", "broadcast_to", "concat", "copy",
     "cross_entropy", "divide", "dropout", "embedding", "exp", "gelu", "index", "layer_norm", "linear", "log",
     "manual_seed", "matmul", "mlp", "multiply", "pack16", "power", "qkv", "reduce_max", "reduce_mean",
     "reduce_sum", "relu", "relu2", "repeat", "reshape", "rms_norm", "rms_norm_grad", "rope", "rope_qk", "sample",

@@ -4,14 +4,15 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
-from nanogpt_gpu.ops.matmul.kernel import How, matmul_wgsl, operand_for
+from nanogpt_gpu.ops.matmul.kernel import How, Normed, matmul_numpy, matmul_wgsl, operand_for, resolve
 from nanogpt_gpu.registry import kernel, run
 from nanogpt_gpu.tape import Gradients, Needs, record
 from nanogpt_gpu.tensors import Tensor, padded
 
 
-def qkv(x: Tensor, weight: Tensor, heads: int, kv_heads: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def qkv(x: Tensor | Normed, weight: Tensor, heads: int, kv_heads: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """`x` (B, T, C) times `weight` (C, (heads + 2 kv_heads) D), as three tensors (B, heads, T, D)."""
+    x, norm_eps = resolve(x)
     require_floats("qkv", x, weight)
     kv_heads = heads if kv_heads is None else kv_heads
     if min(heads, kv_heads) < 1 or heads % kv_heads:
@@ -20,7 +21,7 @@ def qkv(x: Tensor, weight: Tensor, heads: int, kv_heads: int | None = None) -> t
     if x.ndim != 3 or weight.ndim != 2 or len(weight) != x.width or weight.width % sum(counts):
         raise mismatch("qkv", f"x must be (B, T, C) and weight (C, {sum(counts)} D)", x=x, weight=weight)
     q, k, v = (x.new((len(x), count, x.shape[1], weight.width // sum(counts))) for count in counts)
-    run("QKV", (q, k, v), x, operand_for(x, weight), counts=counts)
+    run("QKV", (q, k, v), x, operand_for(x, weight), counts=counts, how=How(norm_eps=norm_eps))
 
     def backward(dqkv: tuple[Tensor, ...], needs: Needs) -> Gradients:
         outputs = (x.new() if x in needs else None, needs.output(weight) if weight in needs else None)
@@ -30,8 +31,8 @@ def qkv(x: Tensor, weight: Tensor, heads: int, kv_heads: int | None = None) -> t
 
 
 @kernel("QKV", "cpu")
-def _qkv_numpy(x: np.ndarray, weight: np.ndarray, *, counts: tuple[int, ...]) -> list[np.ndarray]:
-    heads = (x.reshape(-1, len(weight)) @ weight).reshape(*x.shape[:2], sum(counts), -1).swapaxes(1, 2)
+def _qkv_numpy(x: np.ndarray, weight: np.ndarray, *, counts: tuple[int, ...], how: How) -> list[np.ndarray]:
+    heads = matmul_numpy(x, weight, None, None, how=how)[0].reshape(*x.shape[:2], sum(counts), -1).swapaxes(1, 2)
     return np.split(heads, np.cumsum(counts[:2]), axis=1)
 
 
@@ -45,8 +46,8 @@ def _qkv_grad_numpy(
 
 
 @kernel("QKV", "webgpu")
-def _qkv_wgsl(q: Tensor, k: Tensor, v: Tensor, x: Tensor, weight: Tensor, *, counts: tuple[int, ...]) -> None:
-    matmul_wgsl((q, k, v), None, x, _heads_on_octets(weight, q.width), None, None, how=How())
+def _qkv_wgsl(q: Tensor, k: Tensor, v: Tensor, x: Tensor, weight: Tensor, *, counts: tuple[int, ...], how: How) -> None:
+    matmul_wgsl((q, k, v), None, x, _heads_on_octets(weight, q.width), None, None, how=how)
 
 
 @kernel("QKVGrad", "webgpu")

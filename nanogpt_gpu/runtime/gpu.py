@@ -123,7 +123,9 @@ class Gpu:
         pipeline = self._pipelines.get(key)
         if pipeline is None:
             bindings = {
-                name: Binding(name, s.format, program.exceptions.get(name, program.access), name in writes) if s else None
+                name: Binding(name, s.format, program.exceptions.get(name, program.access), name in writes)
+                if s
+                else None
                 for name, s in tensors.items()
             }
             pipeline = self._pipelines[key] = self.compiler.pipeline(program, bindings, params, constants)

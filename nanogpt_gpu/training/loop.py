@@ -15,6 +15,7 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT
 from nanogpt_gpu.runtime.devices import open_device, packs_f16
+from nanogpt_gpu.training.best_model import BestModel
 from nanogpt_gpu.training.evaluation import Evaluator
 from nanogpt_gpu.training.options import TrainOptions
 from nanogpt_gpu.training.plan import Plan, make_plan
@@ -91,26 +92,25 @@ def _fit(
     evaluator = Evaluator(gpt, plan.batch_size)
     batches = training_batches(training, plan.batch_size, plan.config.block_size, seed)
     progress = Progress(steps, plan.tokens_per_step, trainer.optimizer.control.log, folder.log)
-    best_loss, best_step, best_weights = math.inf, 0, {}
+    best = BestModel(model, folder)
 
-    with progress.bar:
+    with progress.bar, best:
         for step in range(1, steps + 1):
             trainer.step(next(batches), step, plan.schedule(step - 1))
             if step % plan.eval_interval == 0 or step == steps:
                 val_loss = evaluator.mean_loss(held_out, MOST_HELD_OUT_TOKENS)
                 progress.note_evaluation(step, val_loss)
-                if val_loss < best_loss:
-                    best_loss, best_step, best_weights = val_loss, step, gpt.weights.numpy()
-                    folder.save(best_weights, gpt.config, model.tokenizer)
+                best.consider(step, val_loss)
             elif step % LOG_INTERVAL == 0:
                 progress.note(step)
+                best.save()  # by now the GPU has steps queued, so it works while the weights are read
             progress.bar.update()
 
     if progress.skipped:
         _say(f"Skipped {progress.skipped} of the steps, whose gradients overflowed.")
-    if best_step < steps:
-        _say(f"The held-out loss was lowest at step {best_step}, so that model is the one kept.")
-        gpt.weights.load(best_weights)
+    if best.step < steps:
+        _say(f"The held-out loss was lowest at step {best.step}, so that model is the one kept.")
+        gpt.weights.load(best.weights)
 
 
 def _say(line: str) -> None:

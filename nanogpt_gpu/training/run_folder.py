@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -61,6 +62,8 @@ class RunFolder:
         self._saver.shutdown()
 
     def log(self, entry: dict[str, float]) -> None:
+        if not self.metrics and find_spec("matplotlib"):
+            self._saver.submit(import_module, "matplotlib.figure")  # slow, so done while the GPU is busy
         self.metrics.append(entry)
         print(json.dumps(entry), file=self._file, flush=True)
 

@@ -62,9 +62,7 @@ def lay_out(role: Role, sizes: tuple[int, int, int], head_size: int, packed: boo
 
 def _portable(scores: Accumulator, result: Accumulator, sides: int, threads: int, packed: bool) -> Tiling:
     own = tuple(PortableTile(scores.rows, result.columns, packed, f"own_tile{i}") for i in range(sides))
-    streamed = tuple(
-        PortableTile(scores.columns, result.columns, False, f"streamed_tile{i}") for i in range(2)
-    )
+    streamed = tuple(PortableTile(scores.columns, result.columns, False, f"streamed_tile{i}") for i in range(2))
     between = tuple(PortableTile(scores.rows, scores.columns, False, f"score_tile{i}") for i in range(sides))
     slots = sum(tile.slots for tile in (*own, *streamed, *between))
     return Tiling(threads, scores, result, own, streamed, between, between, slots)

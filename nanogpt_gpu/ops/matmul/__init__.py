@@ -6,7 +6,7 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
 from nanogpt_gpu.ops.dropout import Dropout, as_dropout
 from nanogpt_gpu.ops.dropout import dropout as apply_dropout
-from nanogpt_gpu.ops.matmul.kernel import operand_for, product
+from nanogpt_gpu.ops.matmul.kernel import Normed, operand_for, product, resolve
 from nanogpt_gpu.ops.shapes import broadcast_to, reshape, sum_like
 from nanogpt_gpu.ops.unary import ACTIVATIONS
 from nanogpt_gpu.tape import Gradients, Needs, record
@@ -42,12 +42,14 @@ def matmul(a: Tensor, b: Tensor | np.ndarray) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Tensor, *, dropout: Dropout | float | None = None, residual: Tensor | None = None
+    x: Tensor | Normed, weight: Tensor, *, dropout: Dropout | float | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """`residual + dropout(x @ weight)` in one launch: (..., K) and (K, N) give (..., N)."""
+    x, norm_eps = resolve(x)
     _check("linear", x, weight, residual)
     mask = as_dropout("linear", dropout, x.device)
-    y = product(x.new((*x.shape[:-1], weight.width)), x, operand_for(x, weight), mask=mask, addend=residual)
+    y = x.new((*x.shape[:-1], weight.width))
+    product(y, x, operand_for(x, weight), mask=mask, addend=residual, norm_eps=norm_eps)
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:
         dproduct = apply_dropout(dy, mask)
@@ -58,7 +60,7 @@ def linear(
 
 
 def mlp(
-    x: Tensor,
+    x: Tensor | Normed,
     up: Tensor,
     down: Tensor,
     activation: str = "relu2",
@@ -69,12 +71,13 @@ def mlp(
     """`residual + dropout(activation(x @ up) @ down)` in two launches."""
     if activation not in ACTIVATIONS:
         raise UserError(f"mlp: activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}.")
+    x, norm_eps = resolve(x)
     _check("mlp", x, up, None)
     function, mask = ACTIVATIONS[activation], as_dropout("mlp", dropout, x.device)
     hidden = x.new((*x.shape[:-1], up.width))
     _check("mlp", hidden, down, residual)
     before = None if function.saves_result else hidden.new()
-    product(hidden, x, operand_for(x, up), formula=function.forward, before=before)
+    product(hidden, x, operand_for(x, up), formula=function.forward, before=before, norm_eps=norm_eps)
     y = product(x.new((*x.shape[:-1], down.width)), hidden, operand_for(x, down), mask=mask, addend=residual)
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:

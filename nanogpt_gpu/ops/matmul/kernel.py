@@ -9,9 +9,11 @@ from nanogpt_gpu.ops.dropout import Dropout, mask_params
 from nanogpt_gpu.ops.elementwise import Formula
 from nanogpt_gpu.ops.matmul import tiling as tilings
 from nanogpt_gpu.ops.reducing import reduce_wgsl
+from nanogpt_gpu.ops.rms_norm import rms_norm, rms_norm_numpy
 from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.programs import Program
+from nanogpt_gpu.tape import is_taping
 from nanogpt_gpu.tensors import Tensor, in_float64, padded
 
 TILED = Program("ops/matmul/tiled.wgsl", access="octet", exceptions={"seed": "uniform"})
@@ -29,6 +31,23 @@ class How(NamedTuple):
     formula: Formula | None = None
     mask: Dropout | None = None
     scales: tuple[float, float] = (1.0, 1.0)
+    norm_eps: float | None = None  # RMSNorm the rows of `a` first; only for VECTOR_ROWS or fewer
+
+
+class Normed(NamedTuple):
+    """`rms_norm(x, eps=eps)` on its way into `linear`, `mlp` or `qkv`, which may save it a launch."""
+
+    x: Tensor
+    eps: float = 1e-8
+
+
+def resolve(x: Tensor | Normed) -> tuple[Tensor, float | None]:
+    """A product's input, and the `norm_eps` with which the product must still normalize it."""
+    if not isinstance(x, Normed):
+        return x, None
+    if isinstance(x.x, Tensor) and x.x.rows <= VECTOR_ROWS and not is_taping():
+        return x.x, float(x.eps)
+    return rms_norm(x.x, eps=x.eps), None
 
 
 def operand_for(x: Tensor, weight: Tensor) -> Tensor:
@@ -51,19 +70,22 @@ def product(
     mask: Dropout | None = None,
     addend: Tensor | None = None,
     scales: tuple[float, float] = (1.0, 1.0),
+    norm_eps: float | None = None,
 ) -> Tensor:
     """Fill `c` with `scales[0] * mask(formula(a @ b)) + scales[1] * addend`. The tape sees nothing.
 
     `before` receives the plain product. Given `saved`, the formula takes that and then the product.
     """
-    how = How(transpose_a, transpose_b, batched, formula, mask, scales)
+    how = How(transpose_a, transpose_b, batched, formula, mask, scales, norm_eps)
     return run("MatMul", (c, before), a, b, saved, addend, how=how)[0]
 
 
 @kernel("MatMul", "cpu")
-def _matmul_numpy(
+def matmul_numpy(
     a: np.ndarray, b: np.ndarray, saved: np.ndarray | None, addend: np.ndarray | None, *, how: How
 ) -> tuple[np.ndarray, np.ndarray]:
+    if how.norm_eps is not None:
+        a = rms_norm_numpy(a, None, None, eps=how.norm_eps, offset=0, centre=False)
     if not how.batched:  # one large call to BLAS, not one for each leading index
         a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
     c = before = (a.mT if how.transpose_a else a) @ (b.mT if how.transpose_b else b)
@@ -109,9 +131,13 @@ def matmul_wgsl(
     if m <= VECTOR_ROWS and not how.transpose_a and not how.transpose_b:
         lanes = min(128, power_of_two(ceil_div(k, 8)))
         program, threads = VECTOR, max(64, 2 * lanes)
-        params["results"] = batch * m * ceil_div(n, 8)
+        params |= {"results": batch * m * ceil_div(n, 8), "width": k, "eps": how.norm_eps or 0.0}
         groups = ceil_div(int(params["results"]) * lanes, threads)
-        constants: dict[str, object] = {"layout": RowLayout(lanes), "whole": False}
+        constants: dict[str, object] = {
+            "layout": RowLayout(lanes),
+            "whole": False,
+            "normalize": how.norm_eps is not None,
+        }
     else:
         unit = gpu.matrix_unit if first.packed_f16 else None
         plain = isinstance(c, Tensor) and how == How(transpose_a=True)

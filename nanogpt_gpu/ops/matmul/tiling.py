@@ -78,7 +78,11 @@ def lay_out(candidate: Candidate, transpose_a: bool, transpose_b: bool, unit: Ma
 
 @lru_cache(maxsize=1024)
 def choose_tiling(
-    shape: tuple[int, int, int, int], transposes: tuple[bool, bool], may_split: bool, unit: MatrixUnit | None, limits: Limits
+    shape: tuple[int, int, int, int],
+    transposes: tuple[bool, bool],
+    may_split: bool,
+    unit: MatrixUnit | None,
+    limits: Limits,
 ) -> tuple[Tiling, int]:
     """The tile, and the number of pieces of the inner dimension, that should finish first."""
     batch, m, n, k = shape
@@ -92,7 +96,9 @@ def choose_tiling(
         multiplying = waves * candidate.residents * 2 * rows * columns * depth / (candidate.speed * 1e12)
         return multiplying + (LAUNCH_SECONDS + 8 * pieces * m * n / BYTES_PER_SECOND if pieces > 1 else 0)
 
-    most_pieces = min(k // SHORTEST_PIECE, limits.cores, limits.binding_bytes // (4 * m * padded(n))) if may_split else 1
+    most_pieces = (
+        min(k // SHORTEST_PIECE, limits.cores, limits.binding_bytes // (4 * m * padded(n))) if may_split else 1
+    )
     options = [
         (candidate, tiling, pieces)
         for candidate in (MATRIX_TILES if unit else PORTABLE_TILES)

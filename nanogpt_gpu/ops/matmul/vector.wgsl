@@ -1,7 +1,8 @@
 // For a few rows, as in decoding: many lanes share the inner dimension of each octet of c.
 {% from "ops/rows.wgsl" import across_lanes %}
 {% include "ops/matmul/operands.wgsl" %}
-{{ across_lanes(layout, "sum_lanes", "Octet", "a + b") }}
+{% include "ops/rms.wgsl" %}
+{{ across_lanes(layout, "sum_lanes", "mat3x4f", "a + b") }}
 
 fn compute(group: u32, thread: u32) {
   let lane = thread % {{ layout.lanes }};
@@ -12,8 +13,12 @@ fn compute(group: u32, thread: u32) {
 
   let early = fetch_early(batch, row, octet);
   var sums = Octet();
+  var squares = vec4f();
   for (var i = lane; i < p.a_octets && result < p.results; i += {{ layout.lanes }}) {
     let left = widen_a(fetch_a(batch, row, i));
+{% if normalize %}
+    squares += left[0] * left[0] + left[1] * left[1];
+{% endif %}
 {% for d in range(8) %}
     let right{{ d }} = fetch_b(batch, 8 * i + {{ d }}, octet);
 {% endfor %}
@@ -21,6 +26,8 @@ fn compute(group: u32, thread: u32) {
     sums += left[{{ d // 4 }}][{{ d % 4 }}] * widen_b(right{{ d }});
 {% endfor %}
   }
-  sums = sum_lanes(sums, thread);
+  let all_lanes = sum_lanes(mat3x4f(sums[0], sums[1], squares), thread);
+  // RMSNorm only scales a row, so it can follow the product.
+  sums = Octet(all_lanes[0], all_lanes[1]){{ " * inverse_rms(total(all_lanes[2]))" if normalize }};
   if (lane == 0 && result < p.results) { finish(batch, row, octet, sums, early); }
 }

@@ -69,7 +69,9 @@ class PortableTile(Tile):
 
     @property
     def declaration(self) -> str:
-        band = f"struct Band_{self.name} {{ rows: array<array<vec4u, {self.stride}>, {min(8, self.rows)}>, skew: vec4u }}"
+        band = (
+            f"struct Band_{self.name} {{ rows: array<array<vec4u, {self.stride}>, {min(8, self.rows)}>, skew: vec4u }}"
+        )
         return f"{band}\nvar<workgroup> {self.name}: array<Band_{self.name}, {-(-self.rows // 8)}>;"
 
     def slot(self, row: str, octet: str, down: int = 0, across: int = 0) -> str:
