@@ -115,12 +115,12 @@ class GPT:
 
             # Attention: each position gathers from those before it.
             q, k, v = ops.qkv(norm(x), qkv, config.n_head)  # each (B, H, T, D)
-            q, k = ops.rope_qk(q, k, self.rope, 0 if past_len is None else past_len, norm_eps=config.norm_eps)
-            if cache is not None and past_len is not None:
-                k, v = cache[i].extend(k, v, past_len)
-            on_probabilities = dropout(config.attention_dropout, 3 * i + 1)
-            y = ops.attention(q, k, v, dropout=on_probabilities, merge_heads=True, past_len=past_len)  # (B, T, C)
-            x = ops.linear(y, out, dropout=dropout(config.dropout, 3 * i + 2), residual=x)
+            if cache is None or past_len is None:
+                q, k = ops.rope_qk(q, k, self.rope, norm_eps=config.norm_eps)
+                y = ops.attention(q, k, v, dropout=dropout(config.attention_dropout, 3 * i + 1), merge_heads=True)
+            else:
+                y = cache[i].attend(q, k, v, self.rope, past_len, config.norm_eps)  # the same, with earlier k and v
+            x = ops.linear(y, out, dropout=dropout(config.dropout, 3 * i + 2), residual=x)  # (B, T, C)
 
             # The MLP: each position works on what it has gathered.
             x = ops.mlp(norm(x), up, down, "relu2", dropout=dropout(config.dropout, 3 * i + 3), residual=x)

@@ -65,6 +65,20 @@ def _attention(name: str, q: Shape, kv: Shape | None = None, scores: float = 1.0
     return case(f"attention {name}", attend, x(*q, scale=scores), x(*(kv or q)), x(*(kv or q)))
 
 
+def _decode(name: str, heads: int, kv_heads: int, size: int, past: int, norm_eps: float | None) -> Case:
+    def decode(*qkv: Tensor) -> list[Tensor]:
+        cache = ops.KVCache((2, kv_heads, past + 2, size), qkv[0].device, qkv[0].packed_f16)
+        rope = ops.RopeCache(size // 2 * 2, past + 2)
+        return [
+            cache.attend(q, k, v, rope, tensor(start, device=q.device), norm_eps)
+            for start, stop in ((0, past), (past, past + 1), (past + 1, past + 2))
+            for q, k, v in [[part[:, :, start:stop] for part in qkv]]
+        ]
+
+    shapes = (x(2, count, past + 2, size) for count in (heads, kv_heads, kv_heads))
+    return case(f"decoding {name}", decode, *shapes, has_gradient=False)
+
+
 def _twice(x: Tensor, first: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """Use `x` again after `first`, so that the backward kernel of `first` is given an addend."""
     return first(x), x * 3
@@ -183,5 +197,8 @@ ATTENTION = [
     _attention("one query", (1, 2, 1, 64), (1, 2, 45, 64)),
     _attention("long", (1, 1, 9, 8), (1, 1, 1101, 8)),
     _attention("largest head", (1, 1, 19, 256)),
+    _decode("long", 1, 1, 64, past=300, norm_eps=1e-8),
+    _decode("grouped", 4, 2, 72, past=1, norm_eps=None),
+    _decode("odd head", 2, 2, 21, past=5, norm_eps=1e-8),
 ]
 CASES = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *NORMS, *ROTATIONS, *TOKENS, *PRODUCTS, *ATTENTION]

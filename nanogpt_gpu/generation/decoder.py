@@ -1,4 +1,8 @@
-"""Decoding with a KV cache: the prompt in one pass, then several tokens for each replay."""
+"""Decoding with a KV cache: the prompt in one pass, then one replayed step for each token.
+
+The last token, its position and the random seed all stay on the device, so steps queue up with no
+word from the host, which collects the tokens a handful at a time.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,10 +13,13 @@ import numpy as np
 from nanogpt_gpu import ops
 from nanogpt_gpu.model import GPT
 from nanogpt_gpu.ops.sampling import check_sampling
+from nanogpt_gpu.registry import kernel, launch, run
 from nanogpt_gpu.replays import replay
+from nanogpt_gpu.runtime.programs import Program
 from nanogpt_gpu.tensors import Tensor, tensor
 
-TOKENS_PER_REPLAY = 8
+ADVANCE = Program("generation/advance.wgsl", "scalar")
+TOKENS_PER_READ = 32
 
 
 @dataclass(frozen=True)
@@ -25,24 +32,34 @@ class Sampling:
         check_sampling(self.temperature, self.top_k, self.top_p)
 
 
-def _draw(
-    gpt: GPT, cache: list[ops.KVCache], tokens: Tensor, past_len: Tensor, seed: Tensor, count: int, sampling: Sampling
-) -> tuple[Tensor, Tensor]:
-    """Feed `tokens` (B, T), and draw `count` more. Gives the last of those (B, 1), and all (B, count)."""
-    drawn = []
-    for i in range(count):
-        logits = gpt(tokens, cache=cache, past_len=past_len + i if i else past_len)
-        last = logits.view((len(logits), logits.width)) if tokens.width == 1 else logits[:, -1]
-        tokens = ops.sample(last, seed, sampling.temperature, sampling.top_k, sampling.top_p, offset=i)
-        drawn.append(tokens)
-    return tokens, ops.concat(drawn, axis=1)
+@dataclass(frozen=True)
+class State:
+    cache: list[ops.KVCache]
+    last: Tensor  # (B, 1): drawn, but not yet in the cache
+    recent: Tensor  # (B, TOKENS_PER_READ): a ring, indexed by the count of draws
+    past_len: Tensor
+    seed: Tensor  # the seed, and the count of draws
+
+
+def _draw(gpt: GPT, state: State, sampling: Sampling, tokens: Tensor | None = None) -> None:
+    """Feed `tokens` (B, T), or else the last one drawn, and draw the next."""
+    tokens = state.last if tokens is None else tokens
+    logits = gpt(tokens, cache=state.cache, past_len=state.past_len)
+    final = logits.view((len(logits), logits.width)) if tokens.width == 1 else logits[:, -1]
+    drawn = ops.sample(final, state.seed, sampling.temperature, sampling.top_k, sampling.top_p)
+    changed = (state.last, state.recent, state.past_len, state.seed)
+    run("Advance", (), *changed, drawn, fed=tokens.width)
+    for x in changed:
+        x.mark_changed()
 
 
 class Decoder:
     def __init__(self, gpt: GPT, batch: int) -> None:
-        self.batch, self.device, self.capacity = batch, gpt.device, gpt.config.block_size
-        self._eager = partial(_draw, gpt, gpt.new_cache(batch))
-        self._replayed = replay(self._eager, device=gpt.device)
+        self.batch, self.capacity = batch, gpt.config.block_size
+        shapes = ((batch, 1), (batch, TOKENS_PER_READ), (), (2,))
+        self._state = State(gpt.new_cache(batch), *(tensor(np.zeros(s, int), device=gpt.device) for s in shapes))
+        self._draw = partial(_draw, gpt, self._state)
+        self._replayed = replay(self._draw, device=gpt.device)
 
     def continue_(self, prompt: np.ndarray, count: int, sampling: Sampling, seed: int) -> Iterator[np.ndarray]:
         """`count` new tokens for each row of `prompt`, as arrays (B, some).
@@ -50,28 +67,50 @@ class Decoder:
         When the cache is full, the later half of its tokens is run again from position 0. So each token
         is drawn from the logits of a full pass over the tokens that were kept.
         """
+        self._state.seed.assign([seed % 2**31, 0])
         context, done = prompt[:, -self.capacity :], 0
         while done < count:
-            wanted = min(count - done, self.capacity - context.shape[1] + 1)
-            for tokens in self._fill_cache(context, wanted, sampling, seed % 2**31, done):
+            self._state.past_len.assign(0)
+            if done:  # the kept half always has one length, so unlike a prompt it is worth recording
+                self._replayed(sampling, context)
+            else:
+                self._draw(sampling, tensor(context, device=self._state.last.device))
+            end = min(count, done + self.capacity - context.shape[1] + 1)
+            for tokens in self._draw_until(done, end, sampling):
                 context = np.concatenate([context, tokens], axis=1)
                 yield tokens
-            context, done = context[:, -max(1, self.capacity // 2) :], done + wanted
+            context, done = context[:, -max(1, self.capacity // 2) :], end
 
-    def _fill_cache(
-        self, context: np.ndarray, count: int, sampling: Sampling, seed: int, step: int
-    ) -> Iterator[np.ndarray]:
-        first = [tensor(x, device=self.device) for x in (context, np.array(0), np.array([seed, step]))]
-        # A prompt may have any length, but the kept half always has the same, so that pass is worth recording.
-        last, tokens = (self._replayed if step else self._eager)(*first, count=1, sampling=sampling)
-        waiting: Callable[[], np.ndarray] = tokens.numpy_later()
-        done = 1
-        while done < count:
-            size = TOKENS_PER_REPLAY if count - done >= TOKENS_PER_REPLAY else 1
-            past_len, clock = np.array(context.shape[1] + done - 1), np.array([seed, step + done])
-            last, tokens = self._replayed(last, past_len, clock, size, sampling)
+    def _draw_until(self, first: int, end: int, sampling: Sampling) -> Iterator[np.ndarray]:
+        """The tokens from draw number `first`, which has been made, up to `end`."""
+        waiting = self._read_later(first, first + 1)
+        for start in range(first + 1, end, TOKENS_PER_READ):
+            stop = min(start + TOKENS_PER_READ, end)
+            for _ in range(start, stop):
+                self._replayed(sampling)
             # The tokens before are read only now, so the GPU has work while the host waits.
-            waiting, earlier = tokens.numpy_later(), waiting
+            waiting, earlier = self._read_later(start, stop), waiting
             yield earlier()
-            done += size
         yield waiting()
+
+    def _read_later(self, start: int, stop: int) -> Callable[[], np.ndarray]:
+        read = self._state.recent.numpy_later()
+        return lambda: read().take(np.arange(start, stop), axis=1, mode="wrap")
+
+
+@kernel("Advance", "cpu")
+def _advance_numpy(
+    last: np.ndarray, recent: np.ndarray, past_len: np.ndarray, seed: np.ndarray, drawn: np.ndarray, *, fed: int
+) -> tuple[()]:
+    last[...] = drawn
+    recent[:, seed[1] % TOKENS_PER_READ] = drawn[:, 0]
+    past_len += fed
+    seed[1] += 1
+    return ()
+
+
+@kernel("Advance", "webgpu")
+def _advance_wgsl(last: Tensor, recent: Tensor, past_len: Tensor, seed: Tensor, drawn: Tensor, *, fed: int) -> None:
+    writes = {"last": last, "recent": recent, "past_len": past_len, "seed": seed}
+    params = {"batch": len(last), "ring": TOKENS_PER_READ, "fed": fed}
+    launch(ADVANCE, 1, {"drawn": drawn}, writes, params, label="Advance", threads=64)

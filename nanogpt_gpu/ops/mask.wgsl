@@ -1,7 +1,5 @@
 {% include "ops/random.wgsl" %}
 
-fn random_key() -> u32 { return key_of(u32(seed.y), p.site); }
-
 // One hash gives 16 bits to each element of a pair.
 fn keeps_quad(key: u32, quad: u32) -> vec4<bool> {
   let low = random_bits(key, 2 * quad);

@@ -1,4 +1,4 @@
-// Counter-based random numbers, from the uniform `seed`. dropout.py holds their NumPy twin.
+// Counter-based random numbers, from the uniform `seed` and p.site. dropout.py holds their NumPy twin.
 const GOLDEN = 0x9e3779b9u;
 
 fn mix_bits(value: u32) -> u32 {
@@ -7,5 +7,5 @@ fn mix_bits(value: u32) -> u32 {
   return x ^ (x >> 16);
 }
 
-fn key_of(step: u32, site: u32) -> u32 { return mix_bits(mix_bits(mix_bits(u32(seed.x) + GOLDEN) + step) + site); }
+fn random_key() -> u32 { return mix_bits(mix_bits(mix_bits(u32(seed.x) + GOLDEN) + u32(seed.y)) + p.site); }
 fn random_bits(key: u32, index: u32) -> u32 { return mix_bits(index * GOLDEN + key); }

@@ -1,5 +1,6 @@
 // Forwards: RMSNorm, if asked for, then the rotation. Backwards: the opposite rotation, then RMSNormGrad.
 {% from "ops/rows.wgsl" import each_quad, across_lanes %}
+{% from "ops/rotation.wgsl" import rotation with context %}
 {% if normalize %}
 {% include "ops/rms.wgsl" %}
 {{ across_lanes(layout, "row_sum", "vec2f", "a + b") }}
@@ -7,7 +8,6 @@
 {% if fault %}
 {% include "ops/ids.wgsl" %}
 {% endif %}
-const DIRECTION = {{ -1.0 if backward else 1.0 }};
 
 fn position_of(row: u32, rows: u32) -> u32 {
 {% if positions %}
@@ -22,26 +22,7 @@ fn position_of(row: u32, rows: u32) -> u32 {
 }
 
 {% for x in (["q", "k"] if k else ["q"]) %}
-fn rotated_{{ x }}(base: u32, quad: u32, position: u32) -> vec4f {
-  let value = load_{{ x }}(base + quad);
-  let angles = position * padded(p.rotary_dim);
-{% if interleaved %}
-  let turn = load_table(angles / 4 + min(quad, (p.rotary_dim - 1) / 4));
-  let rotated = value * turn.xxzz + value.yxwz * turn.yyww * (DIRECTION * vec4f(-1, 1, -1, 1));
-{% else %}
-  let pairs = p.rotary_dim / 2;
-  let column = min(4 * quad + QUAD, vec4u(p.rotary_dim - 1));
-  let leads = column < vec4u(pairs);
-  let partner = 4 * base + select(column - pairs, column + pairs, leads);
-  let pair = angles + 2 * select(column - pairs, column, leads);
-  let other = vec4f({% for c in "xyzw" %}element_{{ x }}(partner.{{ c }}), {% endfor %});
-  let cosine = vec4f({% for c in "xyzw" %}element_table(pair.{{ c }}), {% endfor %});
-  let sine = vec4f({% for c in "xyzw" %}element_table(pair.{{ c }} + 1), {% endfor %});
-  let rotated = value * cosine + other * sine * DIRECTION * select(vec4f(1), vec4f(-1), leads);
-{% endif %}
-  return select(value, rotated, within(quad, p.rotary_dim));
-}
-
+{{ rotation(x) }}
 fn rotate_{{ x }}(group: u32, thread: u32) {
   let lane = thread % {{ layout.lanes }};
   let row = (group * THREADS + thread) / {{ layout.lanes }};

@@ -14,14 +14,11 @@ from nanogpt_gpu.tensors import I32, Tensor, empty, padded
 PROGRAM = Program("ops/sampling.wgsl", exceptions={"seed": "uniform"})
 
 
-def sample(
-    logits: Tensor, seed: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, *, offset: int = 0
-) -> Tensor:
+def sample(logits: Tensor, seed: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
     """One token id for each row: (..., V) gives (..., 1). `seed` holds the integers (seed, step).
 
     Only the `top_k` likeliest tokens (0: all) can be drawn, and of those the fewest that hold `top_p`
     of the probability. Tokens that tie with the last one stay in. A `temperature` of 0 takes the likeliest.
-    `offset` adds to the step, so that one seed tensor serves several draws.
     """
     require_floats("sample", logits)
     check_sampling(temperature, top_k, top_p)
@@ -29,7 +26,7 @@ def sample(
     if temperature == 0 or top_k >= logits.width:
         top_k = 0
     top_p = 1.0 if temperature == 0 else float(top_p)
-    return run("Sample", tokens, logits, seed, temperature=float(temperature), top_k=top_k, top_p=top_p, offset=offset)
+    return run("Sample", tokens, logits, seed, temperature=float(temperature), top_k=top_k, top_p=top_p)
 
 
 def check_sampling(temperature: float, top_k: int, top_p: float) -> None:
@@ -42,9 +39,7 @@ def check_sampling(temperature: float, top_k: int, top_p: float) -> None:
 
 
 @kernel("Sample", "cpu")
-def _sample_numpy(
-    logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float, offset: int
-) -> np.ndarray:
+def _sample_numpy(logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float) -> np.ndarray:
     x = logits.reshape(-1, logits.shape[-1])
     if top_k:
         x = np.where(x >= np.partition(x, -top_k)[:, -top_k, None], x, -np.inf)
@@ -53,17 +48,15 @@ def _sample_numpy(
         short = softmax_numpy(ranked / temperature).cumsum(-1)[:, :-1] < top_p
         x = np.where(x >= np.take_along_axis(ranked, short.sum(-1, keepdims=True), -1), x, -np.inf)
     # The largest logit after adding Gumbel noise is a draw from the softmax.
-    uniform = ((random_bits(seed + np.array([0, offset]), 0, x.size).reshape(x.shape) >> 9) + 0.5) / 2**23
+    uniform = ((random_bits(seed, 0, x.size).reshape(x.shape) >> 9) + 0.5) / 2**23
     return np.asarray((x - temperature * np.log(-np.log(uniform))).argmax(-1))
 
 
 @kernel("Sample", "webgpu")
-def _sample_wgsl(
-    tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float, offset: int
-) -> None:
+def _sample_wgsl(tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float) -> None:
     quads = padded(x.width) // 4
     threads = min(THREADS, max(32, power_of_two(quads)))
-    params = {"width": x.width, "offset": offset, "temperature": temperature, "top_k": float(top_k), "top_p": top_p}
+    params = {"width": x.width, "site": 0, "temperature": temperature, "top_k": float(top_k), "top_p": top_p}
     launch(
         PROGRAM, x.rows, {"x": x, "seed": seed}, {"tokens": tokens}, params, label="Sample",
         threads=threads, layout=RowLayout(threads, ceil_div(quads, threads)), by_count=top_k > 0, by_mass=top_p < 1,

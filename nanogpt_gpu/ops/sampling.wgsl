@@ -51,7 +51,7 @@ fn compute(row: u32, lane: u32) {
   lowest = max(lowest, cut_off(goal, base, lane, peak, 1 / p.temperature));
 {% endif %}
 
-  let key = key_of(u32(seed.y) + p.offset, 0);
+  let key = random_key();
   var best = vec2f(LOWEST, 0);
 {% call each_quad(layout) %}
     let logits = load_x(base + quad);

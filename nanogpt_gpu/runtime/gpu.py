@@ -14,7 +14,7 @@ from nanogpt_gpu.runtime.memory import Buffer, Format, Pool, Span, Storage
 from nanogpt_gpu.runtime.programs import Binding, Compiler, Pipeline, Program
 from nanogpt_gpu.runtime.recording import Dispatch, Launch, Plan, Recording
 
-MAX_PENDING = 256  # eager launches that wait before the GPU is set to work
+MAX_PENDING = 256  # launches that wait before the GPU is set to work
 MAX_BIND_GROUPS = 8192
 
 
@@ -140,9 +140,7 @@ class Gpu:
         bind_group = self._bind_groups.get((pipeline, spans, values))
         if bind_group is None:
             bind_group = self._bind_groups[pipeline, spans, values] = self._bind(pipeline, spans, values)
-        self._pending.append(Dispatch(pipeline, bind_group, (width, height)))
-        if len(self._pending) >= MAX_PENDING:
-            self.flush()
+        self._queue([Dispatch(pipeline, bind_group, (width, height))])
 
     def flush(self) -> None:
         """Submit the launches that wait, as one pass."""
@@ -176,8 +174,7 @@ class Gpu:
     def replay(self, plan: Plan) -> None:
         for storage, array in plan.resets:
             self.write(storage, array)
-        self._pending += plan.dispatches
-        self.flush()
+        self._queue(plan.dispatches)
         for effect in plan.host_effects:
             effect()
 
@@ -186,6 +183,11 @@ class Gpu:
         self.flush()
         self._drop_idle()
         self.pool.meter.peak = self.pool.meter.current
+
+    def _queue(self, dispatches: list[Dispatch]) -> None:
+        self._pending += dispatches
+        if len(self._pending) >= MAX_PENDING:
+            self.flush()
 
     def _within_limit(self, size: int) -> int:
         if size > self.limits.binding_bytes:

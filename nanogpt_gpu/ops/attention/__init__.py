@@ -44,7 +44,7 @@ def attention(
     The causal mask aligns the last query with the last key. `merge_heads` gives (B, T, H D).
     With `past_len`, `k` and `v` are a cache, of which only the first `past_len + T` positions count.
     """
-    _check(q, k, v, causal)
+    check_heads(q, k, v, causal)
     batch, heads, time, size = q.shape
     k, v = (x if x.packed_f16 == q.packed_f16 else pack16(x) if q.packed_f16 else unpack16(x) for x in (k, v))
     # Heads that fill whole octets can be written side by side at once.
@@ -62,7 +62,7 @@ def attention(
     return reshape(transpose(y, (0, 2, 1, 3)), (batch, time, -1)) if merge_heads and not merged else y
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
+def check_heads(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
     require_floats("attention", q, k, v)
     if k.shape != v.shape:
         raise mismatch("attention", "k and v must have one shape", k=k, v=v)
