@@ -68,3 +68,11 @@ def test_elementwise_past_65535_workgroups(gpu, rng):
     rows, columns = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((8200, 1), (8176,)))
     result = (ops.pack16(ng.tensor(rows)) + ng.tensor(columns)).reshape(8176, 8200)
     np.testing.assert_array_equal(result.numpy(), (rows + columns).reshape(8176, 8200))
+
+
+def test_packing_on_a_driver_that_cannot_be_left_to_overflow(gpu, monkeypatch):
+    monkeypatch.setattr(gpu.compiler, "packs_overflow", False)
+    monkeypatch.setattr(gpu, "_pipelines", {})
+    values = np.array([1.5, -0.25, 65504, 65520, -1e9, np.inf, -np.inf, np.nan, 3], np.float32)
+    expected = [1.5, -0.25, 65504, np.inf, -np.inf, np.inf, -np.inf, np.nan, 3]
+    np.testing.assert_array_equal(ops.pack16(ng.tensor(values)).numpy(), expected)

@@ -10,11 +10,12 @@ fn sigmoid(x: vec4f) -> vec4f { return 1 / (1 + exp(min(-x, vec4f(80)))); }
 // `max` would turn a NaN into 0 and hide a diverged run.
 fn positive_part(x: vec4f) -> vec4f { return select(x, vec4f(), x < vec4f()); }
 
-fn gelu_tanh(x: vec4f) -> vec4f { return safe_tanh(0.7978845608 * x * (1 + 0.044715 * x * x)); }
+// (1 + tanh(u)) / 2 is sigmoid(2 u), which is quicker and cannot overflow.
+fn gelu_gate(x: vec4f) -> vec4f { return sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x)); }
 
 fn gelu_slope(x: vec4f) -> vec4f {
-  let t = gelu_tanh(x);
-  return 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * 0.7978845608 * (1 + 0.134145 * x * x);
+  let gate = gelu_gate(x);
+  return gate + x * gate * (1 - gate) * 1.5957691216 * (1 + 0.134145 * x * x);
 }
 
 // WGSL's pow is undefined unless the base is positive.

@@ -29,15 +29,16 @@ fn compute(group: u32, thread: u32) {
     sums += vec3f(dot(value, value), dot(g, value), total(g));
 {% endcall %}
     sums = row_sum(sums, thread);
+    let r = inverse_rms(sums.x);
 
     if (row < p.rows && lane_set < p.sets) {
 {% call each_quad(layout) %}
     let value = less(load_x(base + quad), mean, quad);
     let upstream = load_dy(base + quad);
     let g = less(upstream * gain(quad), sums.z / f32(p.width), quad);
-    store_dx(base + quad, rms_gradient(g, value, sums.x, sums.y){{ " + addends[turn]" if early_addend else " + load_addend(base + quad)" if addend }});
+    store_dx(base + quad, rms_gradient(g, value * r, r, sums.y * r){{ " + addends[turn]" if early_addend else " + load_addend(base + quad)" if addend }});
 {% if partials %}
-    dgamma[turn] += upstream * value * inverse_rms(sums.x);
+    dgamma[turn] += upstream * value * r;
 {% endif %}
 {% endcall %}
     }

@@ -6,7 +6,7 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
-from nanogpt_gpu.ops.rms_norm import rms_norm_grad_numpy, rms_norm_numpy
+from nanogpt_gpu.ops.rms_norm import row_mean
 from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
 from nanogpt_gpu.runtime.devices import Device
@@ -14,7 +14,7 @@ from nanogpt_gpu.runtime.programs import Program
 from nanogpt_gpu.tape import Gradients, Needs, record
 from nanogpt_gpu.tensors import Tensor, tensor
 
-PROGRAM = Program("ops/rope.wgsl")
+PROGRAM = Program("ops/rope.wgsl", exceptions={"scales": "scalar", "scales_out": "scalar", "past": "uniform"})
 
 
 class RopeCache:
@@ -68,13 +68,12 @@ def rope_qk(
     past_len: int | Tensor = 0,
     *,
     interleaved: bool = True,
-    positions: Tensor | None = None,
     norm_eps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rope` of both in one launch. Given `norm_eps`, each head first goes through `rms_norm`."""
     if (q.ndim, q.shape[:1], q.shape[-2:]) != (k.ndim, k.shape[:1], k.shape[-2:]):
         raise mismatch("rope", "q and k may differ only in their number of heads", q=q, k=k)
-    q, k = _rope((q, k), cache, past_len, interleaved, positions, norm_eps)
+    q, k = _rope((q, k), cache, past_len, interleaved, None, norm_eps)
     return q, k
 
 
@@ -103,16 +102,18 @@ def _rope(
         raise UserError(f"rope: positions {past_len} to {past_len + time - 1} leave a cache of {cache.length}.")
     rotation = Rotation(cache, 0 if isinstance(past_len, Tensor) else past_len, interleaved, norm_eps)
 
-    def rotate(values: tuple[Tensor, ...], how: Rotation) -> tuple[Tensor, ...]:
-        results = tuple(x.new() for x in xs)
-        saved = xs if how.backward and norm_eps is not None else ()
-        run("Rope", _pair(results), *_pair(values), *_pair(saved), positions, past, how=how)
-        return results
+    # The norm's gradient comes from its results and each row's scale, so its inputs need not be kept.
+    ys = tuple(x.new() for x in xs)
+    scales = None if norm_eps is None else x.new((sum(x.rows for x in xs),), packed_f16=False)
+    run("Rope", (*_pair(ys), scales), *_pair(xs), None, None, None, positions, past, how=rotation)
 
     def backward(dy: Tensor | tuple[Tensor, ...], needs: Needs) -> Gradients:
-        return rotate(dy if isinstance(dy, tuple) else (dy,), replace(rotation, backward=True))
+        dys, dxs = dy if isinstance(dy, tuple) else (dy,), tuple(y.new() for y in ys)
+        saved = (None, None, None) if scales is None else (*_pair(ys), scales)
+        run("Rope", (*_pair(dxs), None), *_pair(dys), *saved, positions, past, how=replace(rotation, backward=True))
+        return dxs
 
-    return record(rotate(xs, rotation), xs, backward)
+    return record(ys, xs, backward)
 
 
 def _pair(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
@@ -125,11 +126,12 @@ def _rope_numpy(
     k: np.ndarray | None,
     q_saved: np.ndarray | None,
     k_saved: np.ndarray | None,
+    scales: np.ndarray | None,
     positions: np.ndarray | None,
     past: np.ndarray | None,
     *,
     how: Rotation,
-) -> tuple[np.ndarray, np.ndarray | None]:
+) -> tuple[np.ndarray | None, ...]:
     if positions is None:
         positions = np.arange(q.shape[-2]) + (how.past_len if past is None else past)
     else:
@@ -139,31 +141,36 @@ def _rope_numpy(
     turns = turns.conj() if how.backward else turns
     pairs = how.cache.rotary_dim // 2
 
-    def rotate(x: np.ndarray, saved: np.ndarray | None) -> np.ndarray:
-        if how.norm_eps is None or how.backward:
-            y = np.array(x, order="C")
-        else:
-            y = np.ascontiguousarray(rms_norm_numpy(x, None, None, eps=how.norm_eps, offset=0, centre=False))
+    def rotate(y: np.ndarray) -> np.ndarray:
         if how.interleaved:
             y[..., : 2 * pairs].view(turns.dtype)[...] *= turns
         else:
             rotated = (y[..., :pairs] + 1j * y[..., pairs : 2 * pairs]) * turns
             y[..., :pairs], y[..., pairs : 2 * pairs] = rotated.real, rotated.imag
-        if saved is None or how.norm_eps is None:
-            return y
-        return rms_norm_grad_numpy(y, saved, None, None, eps=how.norm_eps, offset=0, centre=False)[0]
+        return y
 
-    return rotate(q, q_saved), None if k is None else rotate(k, k_saved)
+    xs = [x for x in (q, k) if x is not None]
+    if how.norm_eps is None:
+        rs = [np.ones_like(x[..., :1]) for x in xs]
+    elif scales is None:
+        rs = [(row_mean(x, x) + how.norm_eps) ** -0.5 for x in xs]
+    else:
+        rs = np.split(scales, [q.size // q.shape[-1]])
+        xs = [dy - y * row_mean(dy, y) for dy, y in zip(xs, (q_saved, k_saved), strict=False) if y is not None]
+    ys = [rotate(np.multiply(x, r.reshape(*x.shape[:-1], 1), order="C")) for x, r in zip(xs, rs, strict=False)]
+    return ys[0], None if k is None else ys[1], np.concatenate(rs, axis=None)
 
 
 @kernel("Rope", "webgpu")
 def _rope_wgsl(
     q_out: Tensor,
     k_out: Tensor | None,
+    scales_out: Tensor | None,
     q: Tensor,
     k: Tensor | None,
     q_saved: Tensor | None,
     k_saved: Tensor | None,
+    scales: Tensor | None,
     positions: Tensor | None,
     past: Tensor | None,
     *,
@@ -177,9 +184,10 @@ def _rope_wgsl(
         **{"past_len": how.past_len, "eps": float(how.norm_eps or 0)},
     }
     reads = {"q": q, "k": k, "q_saved": q_saved, "k_saved": k_saved, "table": how.cache.table(q.device)}
+    reads |= {"scales": scales, "positions": positions, "past": past}
     fault = fault_of(q) if (positions is not None or past is not None) and not how.backward else None
     launch(
-        PROGRAM, layout.groups(q.rows) + layout.groups(k_rows), {**reads, "positions": positions, "past": past},
-        {"q_out": q_out, "k_out": k_out, "fault": fault}, params, label="Rope",
+        PROGRAM, layout.groups(q.rows) + layout.groups(k_rows), reads,
+        {"q_out": q_out, "k_out": k_out, "scales_out": scales_out, "fault": fault}, params, label="Rope",
         layout=layout, interleaved=how.interleaved, normalize=how.norm_eps is not None, backward=how.backward,
     )  # fmt: skip

@@ -3,7 +3,7 @@
 {% from "ops/rotation.wgsl" import rotation with context %}
 {% if normalize %}
 {% include "ops/rms.wgsl" %}
-{{ across_lanes(layout, "row_sum", "vec2f", "a + b") }}
+{{ across_lanes(layout, "row_sum", "f32", "a + b") }}
 {% endif %}
 {% if fault %}
 {% include "ops/ids.wgsl" %}
@@ -13,7 +13,7 @@ fn position_of(row: u32, rows: u32) -> u32 {
 {% if positions %}
   let position = element_positions(row / (rows / p.batch) * padded(p.time) + row % p.time);
 {% else %}
-  let position = i32(row % p.time) + {{ "element_past(0)" if past else "i32(p.past_len)" }};
+  let position = i32(row % p.time) + {{ "past.x" if past else "i32(p.past_len)" }};
 {% endif %}
 {% if fault %}
   check_id(position, p.length);
@@ -23,6 +23,7 @@ fn position_of(row: u32, rows: u32) -> u32 {
 
 {% for x in (["q", "k"] if k else ["q"]) %}
 {{ rotation(x) }}
+{{ rotation(x ~ "_saved") if q_saved }}
 fn rotate_{{ x }}(group: u32, thread: u32) {
   let lane = thread % {{ layout.lanes }};
   let row = (group * THREADS + thread) / {{ layout.lanes }};
@@ -30,24 +31,31 @@ fn rotate_{{ x }}(group: u32, thread: u32) {
   let position = position_of(min(row, p.{{ x }}_rows - 1), p.{{ x }}_rows);
 
   var rotated = array<vec4f, {{ layout.turns }}>();
-  var saved = array<vec4f, {{ layout.turns }}>();
-  var sums = vec2f();
+  var normed = array<vec4f, {{ layout.turns }}>();  // backwards: the forward result, turned back
+  var sum = 0.0;
 {% call each_quad(layout) %}
     rotated[turn] = rotated_{{ x }}(base, quad, position);
-    // A rotation keeps a row's length, so the norm can follow it.
-    saved[turn] = {{ "load_" ~ x ~ "_saved(base + quad)" if q_saved else "rotated[turn]" }};
-    sums += vec2f(dot(saved[turn], saved[turn]), dot(rotated[turn], saved[turn]));
+{% if q_saved %}
+    normed[turn] = rotated_{{ x }}_saved(base, quad, position);
+{% endif %}
+    sum += dot(rotated[turn], {{ "normed" if q_saved else "rotated" }}[turn]);
 {% endcall %}
 {% if normalize %}
-  sums = row_sum(sums, thread);
+  // A rotation keeps a row's length, so the norm can follow it.
+  let scale_at = {{ "p.q_rows + " if x == "k" }}row;
+  let r = {{ "scales[scale_at]" if q_saved else "inverse_rms(row_sum(sum, thread))" }};
+  {{ "sum = row_sum(sum, thread);" if q_saved }}
 {% endif %}
 
   if (row >= p.{{ x }}_rows) { return; }
+{% if scales_out %}
+  if (lane == 0) { scales_out[scale_at] = r; }
+{% endif %}
 {% call each_quad(layout) %}
 {% if q_saved %}
-    store_{{ x }}_out(base + quad, rms_gradient(rotated[turn], saved[turn], sums.x, sums.y));
+    store_{{ x }}_out(base + quad, rms_gradient(rotated[turn], normed[turn], r, sum));
 {% else %}
-    store_{{ x }}_out(base + quad, rotated[turn]{{ " * inverse_rms(sums.x)" if normalize }});
+    store_{{ x }}_out(base + quad, rotated[turn]{{ " * r" if normalize }});
 {% endif %}
 {% endcall %}
 }

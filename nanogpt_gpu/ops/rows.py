@@ -8,6 +8,7 @@ from nanogpt_gpu.runtime.programs import THREADS
 from nanogpt_gpu.tensors import padded
 
 QUADS_PER_LANE = 4  # loads in flight for each thread
+FEWEST_LANES = 8  # neighbours that read together, so that a request covers 64 bytes or more
 
 
 class RowLayout(NamedTuple):
@@ -22,5 +23,5 @@ class RowLayout(NamedTuple):
 @lru_cache
 def row_layout(width: int) -> RowLayout:
     quads = padded(width) // 4
-    lanes = min(THREADS, max(2, power_of_two(ceil_div(quads, QUADS_PER_LANE))))
+    lanes = min(THREADS, power_of_two(max(min(quads, FEWEST_LANES), ceil_div(quads, QUADS_PER_LANE))))
     return RowLayout(lanes, ceil_div(quads, lanes), quads % lanes == 0)

@@ -45,7 +45,7 @@ ACTIVATIONS = {
         saves_result=True,
     ),
     "gelu": Unary(
-        Formula(lambda x: 0.5 * x * (1 + _gelu_tanh(x)), "0.5 * a * (1 + gelu_tanh(a))"),
+        Formula(lambda x: 0.5 * x * (1 + _gelu_tanh(x)), "a * gelu_gate(a)"),
         Formula(_gelu_backward, "gelu_slope(a) * b"),
         saves_result=False,
     ),

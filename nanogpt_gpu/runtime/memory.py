@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 Format: TypeAlias = Literal["f32", "f16", "i32"]
 USAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
 MIN_IDLE_BYTES = 256 << 20
+MOST_ROUNDING = 1 << 20
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Pool:
 
     def take(self, size: int) -> Buffer:
         # Eight sizes to each doubling, so that tensors of nearly one size share buffers.
-        step = max(256, 1 << max(0, size.bit_length() - 4))
+        step = min(max(256, 1 << max(0, size.bit_length() - 4)), MOST_ROUNDING)
         size = min(-(-size // step) * step, self.largest)
         if not self.idle[size]:
             return self.create(Buffer(size))

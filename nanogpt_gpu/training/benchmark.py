@@ -58,6 +58,8 @@ class Workload:
                 self.rng.integers(self.preset.bench_vocab_size, size=shape, dtype=np.int32), self.steps, 1.0
             )
             self.steps += 1
+        if isinstance(self.device, Gpu):
+            self.device.flush()
         submitted = time.perf_counter()
         self.trainer.optimizer.control.loss_scale.numpy()
         return (time.perf_counter() - start) / steps, (submitted - start) / steps

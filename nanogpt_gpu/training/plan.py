@@ -23,8 +23,10 @@ MOST_STEPS_ON_GPU, MOST_STEPS_ON_CPU = 5000, 500
 PASSES = (2, 5, 10, 25)
 DROPOUT = (0.0, 0.0, 0.05, 0.2)
 ATTENTION_DROPOUT = (0.0, 0.1, 0.3, 0.3)
-WEIGHT_DECAY = (0.1, 0.3, 0.5, 1.0)
-LEARNING_RATE = {"muon": 0.025, "adamw": 0.002}
+WEIGHT_DECAY = (0.1, 0.3, 0.3, 0.6)
+ADAMW_RATE = 0.002
+# A larger batch has a less noisy gradient, and bears a higher rate.
+TOKENS_PER_STEP, MUON_RATE = (1024, 4096, 16384), (0.02, 0.03, 0.04)
 WARMUP_STEPS = {"muon": 10, "adamw": 100}
 
 
@@ -80,10 +82,14 @@ def make_plan(options: TrainOptions, vocab_size: int, tokens: int, device: Devic
     )
     # A rate that comes alone was probably chosen for AdamW, and would be 20 times too low for Muon.
     optimizer = options.optimizer or ("muon" if options.learning_rate is None else "adamw")
-    rate = _given(options.learning_rate, LEARNING_RATE[optimizer])
+    muon_rate = round(float(np.interp(batch_size * block_size, TOKENS_PER_STEP, MUON_RATE)), 3)
+    rate = _given(options.learning_rate, muon_rate if optimizer == "muon" else ADAMW_RATE)
     recipe = Recipe(optimizer, rate, by_passes(options.weight_decay, WEIGHT_DECAY), options.grad_clip)
     schedule = Schedule(steps, min(WARMUP_STEPS[optimizer], steps // 10))
-    return Plan(config, recipe, schedule, batch_size, _given(options.eval_interval, max(100, steps // 4)), passes)
+    # Scoring a ninth of the text costs as much as training on a 27th, so short runs score it seldom.
+    evaluations = min(max(round(passes), 2), 4 + steps // 1000)
+    eval_interval = _given(options.eval_interval, max(FEWEST_STEPS, math.ceil(steps / evaluations)))
+    return Plan(config, recipe, schedule, batch_size, eval_interval, passes)
 
 
 def _preset_for(tokens: int, device: Device) -> str:

@@ -5,7 +5,7 @@ owns queries and streams keys; for dk and dv it owns keys and streams queries.
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal, TypeAlias
 
 from nanogpt_gpu.errors import UserError
@@ -23,7 +23,7 @@ MATRIX_TILES = [(4, 1, 4), (2, 1, 2), (1, 2, 2), (1, 1, 1)]
 PORTABLE_TILES = [(32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # each exists once, and is looked up on every eager launch
 class Tiling:
     threads: int
     score_sums: Accumulator
@@ -49,6 +49,7 @@ class Tiling:
         return self.slots * SLOT_BYTES + 8 * max(self.own_rows, self.streamed_rows) + 32  # and row statistics
 
 
+@cache
 def lay_out(role: Role, sizes: tuple[int, int, int], head_size: int, packed: bool, unit: MatrixUnit | None) -> Tiling:
     rows, columns, workers = sizes
     grain = max(unit.n, unit.k) if unit else 8

@@ -1,7 +1,7 @@
 """How a product is cut into workgroups, from its shape and the device's limits."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, MatrixTile, PortableTile, Tile
@@ -45,7 +45,7 @@ PORTABLE_TILES = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # each exists once, and is looked up on every eager launch
 class Tiling:
     sums: Accumulator
     a: Tile
@@ -59,6 +59,7 @@ class Tiling:
         return max(self.a.slots + self.b.slots, self.scratch.slots if self.scratch else 0)
 
 
+@cache
 def lay_out(candidate: Candidate, transpose_a: bool, transpose_b: bool, unit: MatrixUnit | None) -> Tiling:
     rows, columns, depth, down, across = candidate[:5]
     if unit:
