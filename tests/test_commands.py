@@ -75,7 +75,8 @@ def model_path(trained):
 def test_train_then_sample_and_eval_on_each_device(device, run, request):
     name, kernels = ("cpu", "auto") if device is devices.CPU else request.getfixturevalue("adapter")
     flags = f"--device '{name}' --kernels {kernels}"
-    assert f"sample {Path('runs/text-1')}" in run(f"{TRAIN} --max-iters 300 {flags}")
+    memorize = "--max-iters 300 --dropout 0 --attention-dropout 0 --weight-decay 0"
+    assert f"sample {Path('runs/text-1')}" in run(f"{TRAIN} {memorize} {flags}")
     assert run(f"sample --start 'the c' --max-new-tokens 49 --temperature 0 {flags}") == LINE * 2 + "\n"
     score = json.loads(run(f"eval runs/text-1 text.txt --json {flags}"))
     assert score.keys() == {"loss", "bits_per_byte", "tokens"}
