@@ -25,7 +25,7 @@ class Options(DeviceOptions):
 
 def run(options: Options) -> None:
     from nanogpt_gpu.runtime.devices import open_device, packs_f16
-    from nanogpt_gpu.training.benchmark import Workload, profile_table
+    from nanogpt_gpu.training.benchmark import Workload
 
     device = open_device(options.device, options.kernels)
     packed_f16 = packs_f16(device, options.precision)
@@ -42,7 +42,7 @@ def run(options: Options) -> None:
             speed_text = f"{seconds * 1e3:9.3f} ms a step {workload.tokens / seconds:12,.0f} tokens/s"
             print(f"{name:10}{speed_text} {peak / 2**20:8,.0f} MiB at most", flush=True)
         if options.profile:
-            table = profile_table(workload.profile())
+            table = workload.profile()
             host = f"The host spends {workload.host_seconds_per_step() * 1e3:.3f} ms on a step."
             print(f"\n{table}\n{host}\n", file=sys.stderr if options.json else sys.stdout)
         del workload  # its memory must not count towards the next one's peak

@@ -8,15 +8,18 @@ from typing import Literal
 
 import numpy as np
 
+from nanogpt_gpu import ops
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.model import GPT, GPTConfig
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.profiling import seconds_by_launch
+from nanogpt_gpu.tensors import empty
 from nanogpt_gpu.training.presets import Preset
 from nanogpt_gpu.training.step import Recipe, Trainer
 
 RUNS, RUN_SECONDS = 5, 0.2
+COPY_BYTES = 256 << 20
 
 
 @dataclass
@@ -83,8 +86,8 @@ class Workload:
         finally:
             tracemalloc.stop()
 
-    def profile(self) -> list[KernelTime]:
-        """GPU time by kernel, largest first."""
+    def profile(self) -> str:
+        """A table of GPU time by kernel, largest first."""
         if not isinstance(self.device, Gpu):
             raise UserError("--profile times WGSL kernels, so it needs a GPU or `--device software`.")
         (recorded,) = self.trainer.learn.recordings.values()
@@ -95,18 +98,27 @@ class Workload:
             entry.seconds += seconds
             entry.flops += launch.flops
             entry.bytes += sum(size for _, _, size in launch.spans)
-        return sorted(kernels.values(), key=lambda entry: -entry.seconds)
+        return profile_table(sorted(kernels.values(), key=lambda entry: -entry.seconds), copy_speed(self.device))
 
 
-def profile_table(kernels: list[KernelTime]) -> str:
+def copy_speed(gpu: Gpu) -> float:
+    """Bytes a second, read and written, of a copy that is too large for the cache."""
+    x = empty((min(gpu.limits.binding_bytes, COPY_BYTES) // 4096, 1024), gpu)
+    x.assign(1.0)
+    with gpu.record() as recording:
+        ops.copy(x)
+    return 2 * 4 * x.size / sum(seconds_by_launch(gpu, gpu.plan(recording)))
+
+
+def profile_table(kernels: list[KernelTime], copy_bytes_per_second: float) -> str:
     total = sum(k.seconds for k in kernels)
-    lines = [f"{'kernel':34} {'launches':>8} {'ms':>8} {'share':>6} {'us each':>8} {'TFLOP/s':>8} {'GB/s':>6}"]
+    lines = [f"{'kernel':34} {'launches':>8} {'ms':>8} {'share':>6} {'us each':>8} {'TFLOP/s':>8} {'of copy':>8}"]
     for k in kernels:
         seconds = max(k.seconds, 1e-9)
         rate = f"{k.flops / seconds / 1e12:.3g}" if k.flops else ""
         lines.append(
             f"{k.label:34} {k.launches:8} {k.seconds * 1e3:8.3f} {k.seconds / total:6.1%} "
-            f"{k.seconds / k.launches * 1e6:8.1f} {rate:>8} {k.bytes / seconds / 1e9:6.0f}"
+            f"{k.seconds / k.launches * 1e6:8.1f} {rate:>8} {k.bytes / seconds / copy_bytes_per_second:8.0%}"
         )
     lines.append(f"{'all':34} {sum(k.launches for k in kernels):8} {total * 1e3:8.3f}")
     return "\n".join(lines)

@@ -14,7 +14,7 @@ from nanogpt_gpu.model import GPT
 from nanogpt_gpu.replays import replay
 
 IN_FLIGHT = 8  # batches that the host may run ahead
-BATCH_ELEMENTS = 1 << 22  # in a batch's widest activation, when no training batch sets its size
+BATCH_ELEMENTS = 1 << 22  # in a batch's widest activation, unless training has shown that more fit
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,10 @@ class Score:
 
 
 class Evaluator:
-    def __init__(self, gpt: GPT, batch_size: int) -> None:
-        self.batch_size, self.block_size = batch_size, gpt.config.block_size
+    def __init__(self, gpt: GPT, smallest_batch: int = 1) -> None:
+        config = gpt.config
+        widest = config.block_size * max(4 * config.n_embd, config.vocab_size)
+        self.batch_size, self.block_size = max(smallest_batch, BATCH_ELEMENTS // widest), config.block_size
         self._loss = replay(gpt.loss, device=gpt.device)
 
     def mean_loss(self, ids: np.ndarray, most_tokens: int | None = None) -> float:
@@ -44,9 +46,8 @@ class Evaluator:
 
 def score_text(model: LanguageModel, text: str) -> Score:
     """Score every token of `text` but the first, which nothing predicts."""
-    ids, config = model.tokenizer.encode_array(text), model.gpt.config
+    ids = model.tokenizer.encode_array(text)
     if len(ids) < 2:
         raise UserError("The text is too short to score: it needs at least two tokens.")
-    batch_size = max(1, BATCH_ELEMENTS // (config.block_size * max(config.n_embd * 4, config.vocab_size)))
-    loss, tokens = Evaluator(model.gpt, batch_size).mean_loss(ids), len(ids) - 1
+    loss, tokens = Evaluator(model.gpt).mean_loss(ids), len(ids) - 1
     return Score(loss, loss * tokens / math.log(2) / len(text[1:].encode()), tokens)

@@ -25,7 +25,6 @@ from nanogpt_gpu.training.step import Trainer
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT_TOKENS = 1 << 20  # scored at each evaluation
-LOG_INTERVAL = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +100,7 @@ def _fit(
                 val_loss = evaluator.mean_loss(held_out, MOST_HELD_OUT_TOKENS)
                 progress.note_evaluation(step, val_loss)
                 best.consider(step, val_loss)
-            elif step % LOG_INTERVAL == 0:
+            elif step % plan.log_interval == 0:
                 progress.note(step)
                 best.save()  # by now the GPU has steps queued, so it works while the weights are read
             progress.bar.update()

@@ -37,6 +37,7 @@ class Plan:
     schedule: Schedule
     batch_size: int
     eval_interval: int
+    log_interval: int
     passes: float
 
     @property
@@ -89,7 +90,9 @@ def make_plan(options: TrainOptions, vocab_size: int, tokens: int, device: Devic
     # Scoring a ninth of the text costs as much as training on a 27th, so short runs score it seldom.
     evaluations = min(max(round(passes), 2), 4 + steps // 1000)
     eval_interval = _given(options.eval_interval, max(FEWEST_STEPS, math.ceil(steps / evaluations)))
-    return Plan(config, recipe, schedule, batch_size, eval_interval, passes)
+    # Reading the log back costs about as much as a small step on a GPU.
+    log_interval = 100 if device.is_hardware_gpu and batch_size * block_size < 2048 and steps >= 1000 else 20
+    return Plan(config, recipe, schedule, batch_size, eval_interval, log_interval, passes)
 
 
 def _preset_for(tokens: int, device: Device) -> str:
