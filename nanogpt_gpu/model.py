@@ -30,8 +30,10 @@ class GPTConfig:
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "block_size", "n_layer", "n_head", "n_embd"):
-            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
-                raise UserError(f"{name} must be a whole number of at least 1, not {getattr(self, name)}.")
+            size = getattr(self, name)
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise UserError(f"{name} must be a whole number of at least 1, not {size}.")
+            object.__setattr__(self, name, int(size))
         for name in ("dropout", "attention_dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}.")

@@ -1,5 +1,6 @@
 """`replay`: record a function's launches once, then run them again without its Python."""
 
+import gc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -10,7 +11,7 @@ from nanogpt_gpu import ops
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime.devices import Device, current_device
 from nanogpt_gpu.runtime.gpu import Gpu
-from nanogpt_gpu.runtime.recording import Plan
+from nanogpt_gpu.runtime.recording import REBOUND, Plan
 from nanogpt_gpu.tape import is_taping
 from nanogpt_gpu.tensors import Tensor, empty, host_array, in_float64, in_octets, tensor
 
@@ -24,6 +25,11 @@ class Recorded:
     inputs: list[Tensor]
     assigned_inputs: list[int]
     result: Any
+
+    def would_part(self, position: int, argument: Tensor) -> bool:
+        """Whether the function also reaches `argument` from outside, and changes it or its copy."""
+        buffer = argument.data.span[0]
+        return buffer in self.plan.written or (position in self.assigned_inputs and buffer in self.plan.storages)
 
 
 class Replayed(Generic[Result]):
@@ -39,14 +45,15 @@ class Replayed(Generic[Result]):
         device = self.device or next(tensors, None) or current_device()
         # NumPy has no launches to keep, and an open tape or recording must see each op.
         if not isinstance(device, Gpu) or device.recording or is_taping() or in_float64.get():
-            args, kwargs = _map((args, kwargs), lambda x: x if isinstance(x, Tensor) else tensor(x, device=device))
-            return self.function(*args, **kwargs)
+            return self._eagerly(device, args, kwargs)
 
         recorded = self.recordings.get((device, signature))
         if recorded is None:
             if len(self.recordings) >= MAX_RECORDINGS:
                 del self.recordings[next(iter(self.recordings))]
             recorded = self.recordings[device, signature] = self._record(device, values, args, kwargs)
+        if any(recorded.would_part(i, x) for i, x in enumerate(values) if isinstance(x, Tensor) and x.device is device):
+            return self._eagerly(device, args, kwargs)
         for slot, value in zip(recorded.inputs, values, strict=True):
             if isinstance(value, Tensor):
                 slot.assign(value)
@@ -59,13 +66,23 @@ class Replayed(Generic[Result]):
         result: Result = _map(recorded.result, lambda x: ops.copy(x) if isinstance(x, Tensor) else x)
         return result
 
+    def _eagerly(self, device: Device, args: Any, kwargs: Any) -> Result:
+        args, kwargs = _map((args, kwargs), lambda x: x if isinstance(x, Tensor) else tensor(x, device=device))
+        return self.function(*args, **kwargs)
+
     def _record(self, gpu: Gpu, values: list[Any], args: Any, kwargs: Any) -> Recorded:
         inputs = [x.new() if isinstance(x, Tensor) else empty(x.shape, gpu, host_array(x).dtype) for x in values]
         slot_of = {id(value): slot for value, slot in zip(values, inputs, strict=True)}
         args, kwargs = _map((args, kwargs), lambda x: slot_of[id(x)])
         with gpu.record() as recording:
             result = self.function(*args, **kwargs)
-        _refuse_hidden_tensors(result)
+        returned: list[Any] = []
+        _map(result, returned.append)
+        expected = {x.data.span[0] for x in returned if isinstance(x, Tensor) and x.device is gpu}
+        if recording.survivors() - expected:
+            gc.collect()  # they may only be waiting in a cycle
+            if recording.survivors() - expected:
+                raise UserError(REBOUND)
         assigned = [i for i, slot in enumerate(inputs) if slot.version]
         return Recorded(gpu.plan(recording), inputs, assigned, result)
 
@@ -92,18 +109,6 @@ def _signature(value: Any, found: list[Any]) -> Hashable:
     if not isinstance(value, Hashable):
         raise UserError(f"A replayed function cannot tell when a {type(value).__name__} argument changes.")
     return type(value), value
-
-
-def _refuse_hidden_tensors(result: Any) -> None:
-    """Each call returns copies of the result's tensors, so it must be able to find them."""
-    if isinstance(result, list | tuple | dict):
-        for item in result.values() if isinstance(result, dict) else result:
-            _refuse_hidden_tensors(item)
-    elif any(isinstance(x, Tensor) for x in getattr(result, "__dict__", {}).values()):
-        raise UserError(
-            f"A replayed function returned a {type(result).__name__}, whose tensors the next call would overwrite. "
-            "Return them in a tuple, a NamedTuple, a list or a dict."
-        )
 
 
 def _map(value: Any, change: Callable[[Any], Any]) -> Any:

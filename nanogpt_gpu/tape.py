@@ -4,7 +4,7 @@ While a tape is open, each op appends its outputs, its inputs and a backward fun
 walks that list from the end, and keeps a map from each tensor to the gradient gathered for it so far.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeVar
@@ -55,13 +55,25 @@ def is_taping() -> bool:
     return bool(_open_tapes.get())
 
 
-def record(result: Outputs, inputs: Sequence[object], backward: Backward) -> Outputs:
-    """Put an op on the open tapes, and return its result. Inputs that are not tensors get no gradient."""
+def record(result: Outputs, inputs: Sequence[object], backward: Backward, consulted: Sequence[object] = ()) -> Outputs:
+    """Put an op on the open tapes, and return its result. Inputs that are not tensors get no gradient.
+
+    `consulted` is whatever else the backward function reads, which must not change in the meantime.
+    """
     for tape in _open_tapes.get():
         outputs: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
-        versions = {x: x.version for x in (*inputs, *outputs) if isinstance(x, Tensor)}
+        versions = {x: x.version for x in (*inputs, *outputs, *consulted) if isinstance(x, Tensor)}
         tape.entries.append(Entry(outputs, inputs, backward, versions))
     return result
+
+
+def record_gradients(gradients: Sequence[Tensor | None], inputs: Sequence[object]) -> None:
+    """Make it an error to differentiate through these, which a tape would otherwise take for constants."""
+
+    def backward(*_: object) -> Gradients:
+        raise UserError("The target depends on a gradient, and there are no second derivatives.")
+
+    record(tuple(x for x in gradients if x is not None), inputs, backward)
 
 
 class Tape:
@@ -80,25 +92,25 @@ class Tape:
     def gradient(
         self,
         target: Tensor,
-        sources: Sequence[Tensor],
+        sources: Iterable[Tensor],
         upstream: Tensor | None = None,
         into: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """The gradient of `(target * upstream).sum()` for each source, written to `into` if that is given."""
-        self._check(target, sources, upstream)
+        sources = self._check(target, sources, upstream)
         token = _open_tapes.set(())  # the backward pass is not itself recorded
         try:
-            upstream = _filled(target, 1) if upstream is None else upstream
-            gathered = self._walk_back(target, upstream, set(sources), dict(zip(sources, into or (), strict=False)))
+            dtarget = _in_format_of(target, 1 if upstream is None else upstream)
+            gathered = self._walk_back(target, dtarget, set(sources), dict(zip(sources, into or (), strict=False)))
             gradients = [gathered[x] if x in gathered else _filled(x, 0) for x in sources]
-            if not into:
-                return _unshared(gradients, upstream)
-            for destination, gradient in zip(into, gradients, strict=True):
+            for destination, gradient in zip(into or (), gradients, strict=False):
                 if gradient is not destination:
                     destination.assign(gradient)
-            return list(into)
+            gradients = list(into) if into else _unshared(gradients, dtarget)
         finally:
             _open_tapes.reset(token)
+        record_gradients(gradients, (target, upstream))
+        return gradients
 
     def _walk_back(
         self, target: Tensor, upstream: Tensor, sources: set[Tensor], destinations: dict[Tensor, Tensor]
@@ -126,9 +138,10 @@ class Tape:
                     gathered[x] = gathered[x] + dx if x in gathered else dx
         return gathered
 
-    def _check(self, target: Tensor, sources: Sequence[Tensor], upstream: Tensor | None) -> None:
+    def _check(self, target: Tensor, sources: Iterable[Tensor], upstream: Tensor | None) -> list[Tensor]:
         if isinstance(sources, Tensor):
             raise UserError("gradient() takes a list of sources: write `(dx,) = tape.gradient(loss, [x])`.")
+        sources = list(sources)
         if not all(isinstance(x, Tensor) for x in (target, *sources)):
             raise UserError("gradient() takes tensors. Make them with `ng.tensor(...)`, before the `with` block.")
         if any(x.dtype == I32 for x in (target, *sources)):
@@ -137,16 +150,20 @@ class Tape:
             raise UserError("The target was computed outside this tape. Compute it inside the `with` block.")
         if upstream is not None and upstream.shape != target.shape:
             raise UserError(f"gradient: upstream has shape {upstream.shape}, and the target {target.shape}.")
+        return sources
 
 
 def _unshared(gradients: list[Tensor], upstream: Tensor) -> list[Tensor]:
     """A sum hands one gradient to both operands, but assigning to one result must not change another."""
     taken, results = set(), []
     for x in (upstream, *gradients):
-        owner = x if x._whole is None else x._whole
-        results.append(_filled(x, x) if owner in taken else x)
-        taken.add(owner)
+        results.append(_filled(x, x) if x.owner in taken else x)
+        taken.add(x.owner)
     return results[1:]
+
+
+def _in_format_of(like: Tensor, value: Tensor | float) -> Tensor:
+    return value if isinstance(value, Tensor) and value.format == like.format else _filled(like, value)
 
 
 def _filled(like: Tensor, value: Tensor | float) -> Tensor:

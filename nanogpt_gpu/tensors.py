@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeAlias
+from weakref import ref
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,8 +86,13 @@ class Tensor:
         return "f16" if self.packed_f16 else "i32" if self.dtype == I32 else "f32"
 
     @property
+    def owner(self) -> Tensor:
+        """The tensor that this is a view of, or else itself."""
+        return self if self._whole is None else self._whole
+
+    @property
     def version(self) -> int:
-        return (self if self._whole is None else self._whole)._version
+        return self.owner._version
 
     def new(self, shape: Shape | None = None, packed_f16: bool | None = None) -> Tensor:
         """An unwritten tensor for a kernel's output, like this one except as given."""
@@ -104,15 +111,15 @@ class Tensor:
         else:
             data = self.data.reshape(-1)[start : start + math.prod(shape)].reshape(shape)
         view = Tensor(shape, self.dtype, self.packed_f16, self.device, data)
-        view._whole = self if self._whole is None else self._whole
+        view._whole = self.owner
         return view
 
     def mark_changed(self) -> None:
         """Note that a kernel wrote to this tensor in place, so that tapes which hold it can refuse it."""
-        (self if self._whole is None else self._whole)._version += 1
+        self.owner._version += 1
         self.known_ids = None
         if isinstance(self.device, Gpu) and self.device.recording:
-            self.device.recording.host_effects.append(self.mark_changed)
+            self.device.recording.host_effects.append(partial(_mark_again, ref(self.owner)))
 
     def numpy(self) -> np.ndarray:
         return self.numpy_later()()
@@ -141,6 +148,19 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self and isinstance(other, Tensor | np.ndarray | np.number | int | float):
+            raise UserError("Tensors have no `==`. Compare their values, as in `x.numpy() == y`, or use `is`.")
+        return other is self
+
+    __hash__ = object.__hash__
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -160,6 +180,12 @@ class Tensor:
 
     def assign(self, value: Tensor | ArrayLike) -> None:
         ng.ops.assign(self, value)
+
+    def __copy__(self) -> Tensor:
+        return ng.ops.copy(self)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return ng.ops.copy(self)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return ng.ops.reshape(self, _spread(shape))
@@ -213,6 +239,9 @@ class Tensor:
     def __rtruediv__(self, other: Operand) -> Tensor:
         return ng.ops.divide(other, self)
 
+    def __rmatmul__(self, other: np.ndarray) -> Tensor:
+        return ng.ops.matmul(tensor(other, device=self.device), self)
+
     def __rpow__(self, other: Operand) -> Tensor:
         return ng.ops.power(other, self)
 
@@ -220,9 +249,14 @@ class Tensor:
 Operand: TypeAlias = Tensor | float | np.ndarray
 
 
+def _mark_again(reference: ref[Tensor]) -> None:
+    if (x := reference()) is not None:
+        x.mark_changed()
+
+
 def _spread(values: tuple[Any, ...]) -> tuple[int, ...]:
     """Accept both f(2, 3) and f((2, 3))."""
-    return tuple(values[0]) if len(values) == 1 and isinstance(values[0], Sequence) else values
+    return tuple(values[0]) if len(values) == 1 and isinstance(values[0], Sequence | np.ndarray) else values
 
 
 def stored_size(shape: Shape, device: Device) -> int:
@@ -255,7 +289,7 @@ def tensor(values: Tensor | ArrayLike, *, device: Device | None = None) -> Tenso
     result.data = device.upload(stored, result.format)
     result.known_ids = array.copy() if array.dtype == I32 else None
     if device.recording:
-        device.recording.uploads.append((result.data, stored.copy()))
+        device.recording.uploads.append((ref(result), result.data, stored.copy()))
     return result
 
 

@@ -104,7 +104,7 @@ def test_a_read_inside_is_refused_and_leaves_the_device_usable(gpu):
 
 
 def test_objects_that_a_recording_cannot_follow_are_refused(gpu):
-    with pytest.raises(ng.UserError, match="returned a SimpleNamespace"):
+    with pytest.raises(ng.UserError, match="return new tensors in a tuple"):
         ng.replay(lambda x: [SimpleNamespace(y=x + 1)])(ROWS)
     with pytest.raises(ng.UserError, match="SimpleNamespace argument"):
         ng.replay(lambda x, options: x * options.rate)(ROWS, SimpleNamespace(rate=2.0))
@@ -182,3 +182,51 @@ def test_buffers_return_to_the_pool_also_when_a_launch_raises(gpu, monkeypatch):
     with pytest.raises(RuntimeError, match="no launch"):
         chain(x)
     assert bytes_in_use(gpu) == before
+
+
+def test_rebinding_is_refused_whoever_else_holds_the_tensor(gpu):
+    state = {"w": ng.tensor([1.0, 2.0, 3.0])}
+
+    def rebind():
+        state["w"] = state["w"] + 1
+        return state["w"] * np.full(3, 10.0)  # an upload that could take the dead tensor's buffer
+
+    for held_elsewhere in ([], [None]):
+        state["w"] = ng.tensor([1.0, 2.0, 3.0])
+        held_elsewhere[:] = [state["w"] for _ in held_elsewhere]
+        with pytest.raises(ng.UserError, match="assign"):
+            ng.replay(rebind)()
+        with pytest.raises(ng.UserError, match="Make it again"):
+            state["w"].numpy()
+
+
+def test_state_made_on_the_first_call_lasts_and_a_temporary_does_not(device):
+    state = {}
+
+    @ng.replay
+    def count():
+        temporary = ng.tensor(0.0)
+        for x in (state.setdefault("total", ng.tensor(0.0)), temporary):
+            x.assign(x + 1)
+        return state["total"] * 10 + temporary
+
+    assert [count().item() for _ in range(3)] == [11, 21, 31]
+
+
+def test_an_argument_that_the_function_also_reaches_from_outside(device):
+    w = ng.tensor(1.0)
+
+    @ng.replay
+    def step(x):
+        x.assign(x * 2)
+        w.assign(w + 1)
+        return x * 1
+
+    assert [step(w).item() for _ in range(2)] == [3, 7]
+
+
+def test_manual_seed_inside_is_repeated(device, monkeypatch):
+    monkeypatch.setitem(ng.manual_seed.__globals__, "_counters", {})
+    x = ng.tensor(np.ones(64))
+    masked = ng.replay(lambda: (ng.manual_seed(1), ng.ops.dropout(x, 0.5))[1])
+    np.testing.assert_array_equal(masked().numpy(), masked().numpy())

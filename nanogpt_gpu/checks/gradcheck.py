@@ -34,7 +34,7 @@ def gradcheck(
     if isinstance(inputs, Tensor | np.ndarray):
         raise UserError("gradcheck takes a list of inputs: write `gradcheck(function, [x])`.")
     (rng,) = np.random.default_rng(seed).spawn(1)  # not the stream that the caller drew the inputs from
-    tensors = [x if isinstance(x, Tensor) else tensor(x) for x in inputs]
+    tensors = [ops.copy(x) if isinstance(x, Tensor) else tensor(x) for x in inputs]  # so that each is distinct
     floats = [i for i, x in enumerate(tensors) if x.dtype != I32]
     if not floats:
         raise UserError("gradcheck needs a float input: integers have no gradient.")
@@ -51,24 +51,22 @@ def gradcheck(
         packed = any(y.packed_f16 for entry in tape.entries for y in entry.outputs)
         tolerance = PACKED_TOLERANCE if packed or any(x.packed_f16 for x in tensors) else F32_TOLERANCE
     values = [x.numpy() if x.dtype == I32 else x.numpy().astype(np.float64) for x in tensors]
-
-    sizes = [max(np.abs(x).mean(), 1e-3) for x in values]
+    sizes = [np.maximum(np.abs(np.nan_to_num(x, posinf=1, neginf=1)), 1e-2) for x in values]  # steps are relative
 
     def moved(i: int, change: np.ndarray) -> list[np.ndarray]:
         ops.manual_seed(seed)
         return in_float64(function, [*values[:i], values[i] + change, *values[i + 1 :]])
 
     def slope(i: int, direction: np.ndarray) -> float:
-        step = STEP * sizes[i]
-        ahead, behind = moved(i, step * direction), moved(i, -step * direction)
-        return float(sum(np.vdot(a - b, w) for a, b, w in zip(ahead, behind, weights, strict=True)) / (2 * step))
+        ahead, behind = moved(i, STEP * direction), moved(i, -STEP * direction)
+        return float(sum(np.vdot(a - b, w) for a, b, w in zip(ahead, behind, weights, strict=True)) / (2 * STEP))
 
     # A gradient that is zero in truth comes out as rounding noise from terms the size of the others.
     largest_gradient, largest_output = _largest(gradients), _largest([y.numpy() for y in outputs]) or 1.0
     for i, gradient in zip(floats, gradients, strict=True):
-        typical_slope = largest_output / sizes[i]
+        typical_slope = largest_output / float(np.median(sizes[i]))
         floor = 1e-2 * largest_gradient + 1e-5 * typical_slope  # the differences' own noise is 1e-10 of that slope
-        _compare(f"input {i}", gradient, partial(slope, i), tolerance, floor, typical_slope, elements, rng)
+        _compare(f"input {i}", gradient, sizes[i], partial(slope, i), tolerance, floor, typical_slope, elements, rng)
 
 
 def _largest(arrays: Sequence[np.ndarray]) -> float:
@@ -78,6 +76,7 @@ def _largest(arrays: Sequence[np.ndarray]) -> float:
 def _compare(
     name: str,
     gradient: np.ndarray,
+    sizes: np.ndarray,
     slope: Callable[[np.ndarray], float],
     tolerance: float,
     floor: float,
@@ -88,7 +87,9 @@ def _compare(
     flat = gradient.ravel()
     picks = rng.choice(flat.size, min(elements, flat.size), replace=False)
     probed = np.unique([0, flat.size - 1, np.abs(flat).argmax(), *picks])  # argmax also finds a NaN
-    expected = np.array([slope((np.arange(flat.size) == j).reshape(gradient.shape)) for j in probed])
+    expected = np.array(
+        [slope(sizes * (np.arange(flat.size) == j).reshape(sizes.shape)) / sizes.flat[j] for j in probed]
+    )
     if np.abs(expected).max() < 1e-8 * typical_slope:  # the function is constant, as a softmax's sum is
         floor = max(floor, 1e-2 * typical_slope)
     scale = max(np.abs(expected).max(), floor)
@@ -100,9 +101,11 @@ def _compare(
             f"gradcheck: {name}, element {element}: the tape gives {flat[probed[worst]]:.6g}, "
             f"finite differences give {expected[worst]:.6g} (allowed difference {tolerance * scale:.2g})."
         )
-    direction = rng.choice([-1.0, 1.0], gradient.shape)
+    direction = rng.choice([-1.0, 1.0], gradient.shape) * np.minimum(sizes, 10 * np.median(sizes))
     along, expected_along = np.vdot(gradient, direction), slope(direction)
-    if not abs(along - expected_along) <= tolerance * max(np.linalg.norm(flat), floor * flat.size**0.5):
+    if not abs(along - expected_along) <= tolerance * max(
+        np.linalg.norm(gradient * direction), floor * np.linalg.norm(direction)
+    ):
         raise AssertionError(
             f"gradcheck: {name}, along a random direction: the tape gives {along:.6g}, finite differences "
             f"give {expected_along:.6g}. Pass `elements={flat.size}` to find the element."

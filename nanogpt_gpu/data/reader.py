@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.paths import user_path
 
 TEXT_SUFFIXES = (".txt", ".md")
 
@@ -14,7 +15,7 @@ def read_text(paths: Sequence[str | Path], encoding: str) -> str:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics))
-    text = "\n".join(_read_file(file, encoding) for path in paths for file in _files(Path(path)))
+    text = "\n".join(_read_file(file, encoding) for path in paths for file in _files(user_path(path, "DATA")))
     if not text.strip():
         raise UserError(f"{describe(paths)} is empty: there is no text in it.")
     return text

@@ -35,7 +35,7 @@ class CharTokenizer:
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        ids = list(ids)
+        ids = list(map(int, ids))
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise UserError(f"Token ids run from 0 to {self.vocab_size - 1}, not from {min(ids)} to {max(ids)}.")
         return "".join([self.characters[i] for i in ids])

@@ -14,6 +14,7 @@ from nanogpt_gpu.data.tokenizer import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT, GPTConfig
+from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.runtime.devices import open_device, packs_f16
 
 FORMAT_VERSION = 1
@@ -55,7 +56,8 @@ def find_model(model: str | Path | None) -> Path:
         if newest is None:
             raise UserError(f"There is no run under {RUNS}/. Name a model, or make one with `nanogpt-gpu train`.")
         return newest
-    path = Path(model) / MODEL_FILE if Path(model).is_dir() else Path(model)
+    path = user_path(model, "MODEL")
+    path = path / MODEL_FILE if path.is_dir() else path
     if not path.is_file():
         raise UserError(f"{path} does not exist. Name a run's folder or a model file.")
     return path

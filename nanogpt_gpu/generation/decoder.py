@@ -67,7 +67,7 @@ class Decoder:
         When the cache is full, the later half of its tokens is run again from position 0. So each token
         is drawn from the logits of a full pass over the tokens that were kept.
         """
-        self._state.seed.assign([seed % 2**31, 0])
+        self._state.seed.assign([int(seed) % 2**31, 0])
         context, done = prompt[:, -self.capacity :], 0
         while done < count:
             self._state.past_len.assign(0)

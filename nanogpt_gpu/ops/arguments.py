@@ -34,4 +34,4 @@ def require_ids(op: str, name: str, ids: Tensor, limit: int, ignored: int | None
 def positive_axis(op: str, axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise UserError(f"{op}: there is no axis {axis} in a tensor of {ndim} dimensions.")
-    return axis % ndim
+    return int(axis) % ndim

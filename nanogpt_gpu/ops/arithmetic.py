@@ -34,7 +34,10 @@ POWER = Binary(
     Formula(lambda a, b: np.power(a, b * 1.0), "signed_pow(a, b)"),
     (
         Formula(lambda a, b, c: b * np.power(a, b - (b != 0)) * c, "b * signed_pow(a, b - vec4f(b != vec4f())) * c"),
-        Formula(lambda a, b, c: np.power(a, b) * np.log(a) * c, "signed_pow(a, b) * log(a) * c"),
+        Formula(
+            lambda a, b, c: np.power(a, b) * np.log(a + (a == 0)) * c,
+            "signed_pow(a, b) * log(a + vec4f(a == vec4f())) * c",
+        ),
     ),
     keeps_integers=False,
 )
@@ -57,7 +60,7 @@ def divide(a: Operand, b: Operand) -> Tensor:
 
 
 def power(a: Operand, b: Operand) -> Tensor:
-    if isinstance(b, int | float) and b == 2:
+    if isinstance(b, int | float) and b == 2 and isinstance(a, Tensor) and a.dtype != I32:
         return multiply(a, a)  # exact, where a GPU's logarithm and exponential are not
     return _apply(POWER, a, b)
 

@@ -7,7 +7,7 @@ from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
 from nanogpt_gpu.ops.rows import RowLayout, row_layout
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
-from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tape import Gradients, Needs, record, record_gradients
 from nanogpt_gpu.tensors import Tensor
 
 ROWS = Program("ops/cross_entropy.wgsl")
@@ -38,7 +38,9 @@ def scatter_sub(probs: Tensor, labels: Tensor, dy: Tensor) -> Tensor:
     require_floats("scatter_sub", dy)
     if dy.shape != labels.shape:
         raise mismatch("scatter_sub", "dy needs one value for each label", labels=labels, dy=dy)
-    return run("EfficientScatterSub", probs.new(), probs, labels, dy, None, None, ignored=-1, smoothing=0.0)
+    out = run("EfficientScatterSub", probs.new(), probs, labels, dy, None, None, ignored=-1, smoothing=0.0)
+    record_gradients([out], (probs, dy))
+    return out
 
 
 def _check(op: str, x: Tensor, labels: Tensor, ignored: int) -> None:
@@ -85,7 +87,7 @@ def _scatter_sub_numpy(
 
 def _params(x: Tensor, labels: Tensor, ignored: int, smoothing: float) -> dict[str, float]:
     sizes = {"rows": x.rows, "width": x.width, "label_width": labels.width}
-    return {**sizes, "ignored": ignored % 2**32, "smoothing": smoothing}
+    return {**sizes, "ignored": int(ignored) % 2**32, "smoothing": smoothing}
 
 
 @kernel("CrossEntropy", "webgpu")

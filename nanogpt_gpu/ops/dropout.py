@@ -7,9 +7,9 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import require_floats
+from nanogpt_gpu.ops.elementwise import copy
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
-from nanogpt_gpu.runtime.devices import CPU, Device
-from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.runtime.devices import CPU, OPENED, Device
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tape import record
 from nanogpt_gpu.tensors import Shape, Tensor, in_float64, padded, tensor
@@ -45,7 +45,7 @@ class Dropout:
         return (bits.view(np.uint16).reshape(-1, padded(width))[:, :width] >= self.threshold).reshape(shape)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(x * self.keeps(x.shape) * self.scale)
+        return np.where(self.keeps(x.shape), x * self.scale, 0)
 
 
 def random_bits(seed: np.ndarray, site: int, count: int) -> np.ndarray:
@@ -64,9 +64,15 @@ def _mix(x: np.ndarray) -> np.ndarray:
 def manual_seed(seed: int) -> None:
     """Restart the masks of ops that are given a rate and no `Dropout`."""
     global _seed
-    _seed = seed % 2**31
-    for counter in _counters.values():
-        counter.assign([_seed, 0])
+    _seed = int(seed) % 2**31
+    for device in {*_counters, *(gpu for gpu in OPENED if gpu.recording)}:  # a recording must repeat this
+        _counter(device).assign([_seed, 0])
+
+
+def _counter(device: Device) -> Tensor:
+    if device not in _counters:
+        _counters[device] = tensor([_seed, 0], device=device)
+    return _counters[device]
 
 
 def as_dropout(op: str, dropout: Dropout | float | None, device: Device) -> Dropout | None:
@@ -76,14 +82,14 @@ def as_dropout(op: str, dropout: Dropout | float | None, device: Device) -> Drop
         raise UserError(f"{op}: the dropout rate must be at least 0 and below 1, not {rate}.")
     if rate == 0 or isinstance(dropout, Dropout):
         return dropout if rate and isinstance(dropout, Dropout) else None
-    device = CPU if in_float64.get() else device
-    if device not in _counters:
-        _counters[device] = tensor([_seed, 0], device=device)
-        if isinstance(device, Gpu) and device.recording:
-            device.recording.uploads.pop()  # it outlasts this recording, so replays must not reset it
-    seed = _counters[device] + np.array([0, 1])
-    _counters[device].assign(seed)
+    counter = _counter(CPU if in_float64.get() else device)
+    seed = counter + np.array([0, 1])
+    counter.assign(seed)
     return Dropout(rate, seed)
+
+
+def seed_of(mask: Dropout | None) -> Tensor | None:
+    return mask.seed if mask else None
 
 
 def mask_params(mask: Dropout | None) -> dict[str, float]:
@@ -95,8 +101,8 @@ def dropout(x: Tensor, rate: Dropout | float | None) -> Tensor:
     require_floats("dropout", x)
     mask = as_dropout("dropout", rate, x.device)
     if mask is None:
-        return x
-    return record(run("Dropout", x.new(), x, mask=mask), (x,), lambda dy, _: (dropout(dy, mask),))
+        return copy(x) if isinstance(rate, int | float) else x  # a model's idle dropout must cost nothing
+    return record(run("Dropout", x.new(), x, mask=mask), (x,), lambda dy, _: (dropout(dy, mask),), [mask.seed])
 
 
 @kernel("Dropout", "cpu")

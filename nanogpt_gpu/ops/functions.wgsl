@@ -5,7 +5,7 @@ fn safe_tanh(x: vec4f) -> vec4f {
   return tanh(select(x, 10 * sign(x), abs(x) > vec4f(10)));
 }
 
-fn sigmoid(x: vec4f) -> vec4f { return 1 / (1 + exp(min(-x, vec4f(80)))); }
+fn sigmoid(x: vec4f) -> vec4f { return select(1 / (1 + exp(-x)), vec4f(), x < vec4f(-80)); }
 
 // `max` would turn a NaN into 0 and hide a diverged run.
 fn positive_part(x: vec4f) -> vec4f { return select(x, vec4f(), x < vec4f()); }

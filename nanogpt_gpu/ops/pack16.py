@@ -1,5 +1,7 @@
 """Pack16 and Unpack16: between f32 and pairs of f16 in a u32, the even element in the low half."""
 
+import operator
+
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
@@ -15,6 +17,7 @@ from nanogpt_gpu.tensors import Tensor
 def pack16(x: Tensor, scaling: float = 1.0, padding: int = 0) -> Tensor:
     """`x * scaling` rounded to f16. `padding` rounds the last two axes up to its multiple, with zeros."""
     require_floats("pack16", x)
+    padding = operator.index(padding)
     if padding < 0 or padding % 4:
         raise UserError(f"pack16: padding must be 0 or a positive multiple of 4, not {padding}.")
     y = _convert(x, scaling, packed_f16=True)

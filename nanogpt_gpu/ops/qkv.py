@@ -1,5 +1,7 @@
 """QKV: one product whose epilogue deals its columns out to the query, key and value heads."""
 
+import operator
+
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
@@ -14,7 +16,7 @@ def qkv(x: Tensor | Normed, weight: Tensor, heads: int, kv_heads: int | None = N
     """`x` (B, T, C) times `weight` (C, (heads + 2 kv_heads) D), as three tensors (B, heads, T, D)."""
     x, norm_eps = resolve(x)
     require_floats("qkv", x, weight)
-    kv_heads = heads if kv_heads is None else kv_heads
+    heads, kv_heads = operator.index(heads), operator.index(heads if kv_heads is None else kv_heads)
     if min(heads, kv_heads) < 1 or heads % kv_heads:
         raise UserError(f"qkv: heads ({heads}) must be a positive multiple of kv_heads ({kv_heads}).")
     counts = (heads, kv_heads, kv_heads)

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import positive_axis, require_floats
 from nanogpt_gpu.ops.elementwise import IDENTITY, Formula, evaluate
@@ -40,7 +42,7 @@ def reduce_max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def _axes(op: str, x: Tensor, axis: Axes) -> list[int]:
     require_floats(op, x)
-    given = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    given = range(x.ndim) if axis is None else [axis] if isinstance(axis, int | np.integer) else axis
     axes = sorted({positive_axis(op, a, x.ndim) for a in given})
     if len(axes) < len(given):
         raise UserError(f"{op}: axes {tuple(given)} name one axis twice.")

@@ -8,7 +8,7 @@ from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.ops.shapes import sum_like
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.programs import Program
-from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tape import Gradients, Needs, record, record_gradients
 from nanogpt_gpu.tensors import Tensor
 
 FORWARD = Program("ops/rms_norm.wgsl")
@@ -40,11 +40,15 @@ def rms_norm_grad(
     if dy.shape != x.shape:
         raise mismatch("rms_norm_grad", "dy must have the shape of x", dy=dy, x=x)
     outputs = (x.new(), None if gamma is None else gamma.new())
-    return run("RMSNormGrad", outputs, dy, x, gamma, None, eps=float(eps), offset=float(offset), centre=False)
+    run("RMSNormGrad", outputs, dy, x, gamma, None, eps=float(eps), offset=float(offset), centre=False)
+    record_gradients(outputs, (dy, x, gamma))
+    return outputs
 
 
 def _check(op: str, x: Tensor, per_column: Tensor | None) -> None:
     require_floats(op, x, per_column)
+    if not x.ndim:
+        raise mismatch(op, "x needs an axis to normalize", x=x)
     if per_column is not None and per_column.shape != (x.width,):
         raise mismatch(op, "a weight needs one value for each column of x", x=x, weight=per_column)
 
@@ -66,7 +70,7 @@ def _normalize(
 
 def row_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The mean of `a * b` along each row, with no temporary."""
-    return np.asarray(np.vecdot(np.atleast_1d(a), np.atleast_1d(b))[..., None] / np.atleast_1d(a).shape[-1])
+    return np.asarray(np.vecdot(a, b)[..., None] / a.shape[-1])
 
 
 @kernel("RMSNorm", "cpu")

@@ -97,10 +97,12 @@ def _rope(
             raise mismatch("rope", "positions must be (B, T)", x=x, positions=positions)
     elif isinstance(past_len, Tensor):
         require_ids("rope", "the first positions", past_len, cache.length - time + 1)
+        if past_len.size != 1:
+            raise mismatch("rope", "past_len is one number (`positions` gives each row its own)", past_len=past_len)
         past = past_len
     elif not 0 <= past_len <= cache.length - time:
         raise UserError(f"rope: positions {past_len} to {past_len + time - 1} leave a cache of {cache.length}.")
-    rotation = Rotation(cache, 0 if isinstance(past_len, Tensor) else past_len, interleaved, norm_eps)
+    rotation = Rotation(cache, 0 if isinstance(past_len, Tensor) else int(past_len), interleaved, norm_eps)
 
     # The norm's gradient comes from its results and each row's scale, so its inputs need not be kept.
     ys = tuple(x.new() for x in xs)
@@ -113,7 +115,7 @@ def _rope(
         run("Rope", (*_pair(dxs), None), *_pair(dys), *saved, positions, past, how=replace(rotation, backward=True))
         return dxs
 
-    return record(ys, xs, backward)
+    return record(ys, xs, backward, [positions, past])
 
 
 def _pair(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:

@@ -41,7 +41,9 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 def index(x: Tensor, key: Any) -> Tensor:
     """`x[key]`, for integers, slices, None and `...`."""
     keys = list(key) if isinstance(key, tuple) else [key]
-    if not all(k is None or k is ... or isinstance(k, slice | int | np.integer) for k in keys):
+    if not all(
+        k is None or k is ... or (isinstance(k, slice | int | np.integer) and type(k) is not bool) for k in keys
+    ):
         raise UserError("A tensor is indexed by integers, slices, None and `...`. To pick rows, use ops.embedding.")
     spare = x.ndim - sum(k is not None and k is not ... for k in keys)
     if spare < 0 or keys.count(...) > 1:
@@ -60,7 +62,7 @@ def index(x: Tensor, key: Any) -> Tensor:
             size = x.shape[len(window)]
             if not -size <= k < size:
                 raise IndexError(f"Index {k} is outside axis {len(window)} of shape {x.shape}.")
-            window.append(range(k % size, k % size + 1))
+            window.append(range(int(k) % size, int(k) % size + 1))
     y = crop(x, window) if window else x
     return y if y is not x and y.shape == tuple(shape) else reshape(y, shape)
 
@@ -79,9 +81,9 @@ def pad(x: Tensor, shape: Shape, window: Window) -> Tensor:
 
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """The result is packed if any part is."""
-    if not tensors:
-        raise UserError("concat needs at least one tensor.")
     parts = list(tensors)
+    if not parts or not all(isinstance(x, Tensor) for x in parts):
+        raise UserError("concat takes one or more tensors. Make them with `ng.tensor(...)`.")
     first = next((x for x in parts if x.packed_f16), parts[0])
     axis = positive_axis("concat", axis, first.ndim)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
@@ -104,9 +106,10 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    shape = tuple(map(operator.index, shape))
     if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
         raise UserError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}.")
-    return record(evaluate(IDENTITY, x.new(tuple(shape)), x), (x,), lambda dy, _: (sum_like(x, dy),))
+    return record(evaluate(IDENTITY, x.new(shape), x), (x,), lambda dy, _: (sum_like(x, dy),))
 
 
 def sum_like(x: Tensor, dy: Tensor) -> Tensor:

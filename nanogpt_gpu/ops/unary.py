@@ -40,7 +40,7 @@ ACTIVATIONS = {
         saves_result=True,
     ),
     "relu2": Unary(
-        Formula(lambda x: np.maximum(x, 0) ** 2, "positive_part(a) * a"),
+        Formula(lambda x: np.maximum(x, 0) ** 2, "positive_part(a) * positive_part(a)"),
         Formula(lambda y, dy: np.sqrt(y) * 2 * dy, "2 * sqrt(a) * b"),
         saves_result=True,
     ),

@@ -23,7 +23,6 @@ SOFTWARE_ADVICE = "Install Mesa's lavapipe (Debian, Ubuntu: `apt install libvulk
 class Cpu:
     """The NumPy backend."""
 
-    backend = "cpu"
     name = "CPU"
     kernels = "numpy"
     is_hardware_gpu = False
@@ -42,6 +41,7 @@ class Choice:
     reason: str
 
 
+OPENED: list[Gpu] = []
 _current: Device | None = None
 
 
@@ -94,7 +94,8 @@ def choose(request: str, kernels: str) -> Choice:
         raise UserError(f"No software adapter found. {SOFTWARE_ADVICE}")
     found = "; ".join(map(str, wgpu_adapters())) or "none"
     raise UserError(
-        f"No adapter's name contains {request!r}. Give auto, gpu, software, cpu or part of a name (found: {found})."
+        f"No adapter's name contains {request!r}. "
+        f"Give auto, gpu (any make, with no CUDA), software, cpu or part of a name (found: {found})."
     )
 
 
@@ -126,4 +127,5 @@ def _checked(adapter: Adapter) -> Gpu | str:
 def _open(adapter: Adapter) -> Gpu:
     gpu = Gpu(adapter)
     gpu.compiler.packs_overflow = packs_overflow(gpu)
+    OPENED.append(gpu)
     return gpu

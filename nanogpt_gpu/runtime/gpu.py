@@ -27,8 +27,6 @@ class Limits:
 
 
 class Gpu:
-    backend = "webgpu"
-
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self.name = adapter.name
@@ -65,7 +63,10 @@ class Gpu:
         return Storage(self.pool, (buffer, 0, size), format)
 
     def upload(self, array: np.ndarray, format: Format) -> Storage:
-        storage = Storage(self.pool, (self._take(array.nbytes), 0, array.nbytes), format)
+        size = self._within_limit(array.nbytes)
+        # An idle buffer may be one that the open recording has used, and will use on each replay.
+        buffer = self.pool.create(Buffer(size)) if self.recording else self._take(size)
+        storage = Storage(self.pool, (buffer, 0, size), format)
         self.write(storage, array)
         return storage
 
@@ -88,7 +89,7 @@ class Gpu:
         buffer, offset, size = storage.span
         staging = self.device.create_buffer(size=size + 16, usage="COPY_DST|MAP_READ")
         encoder = self.device.create_command_encoder()
-        encoder.copy_buffer_to_buffer(buffer.handle, offset, staging, 0, size)
+        encoder.copy_buffer_to_buffer(_handle(buffer), offset, staging, 0, size)
         encoder.copy_buffer_to_buffer(self.fault.span[0].handle, 0, staging, size, 16)
         encoder.clear_buffer(self.fault.span[0].handle)
         self.device.queue.submit([encoder.finish()])
@@ -132,7 +133,7 @@ class Gpu:
         height = -(-groups // self.limits.grid_width)
         width = -(-groups // height)
         spans = tuple([storage.span for storage in tensors.values() if storage])
-        values = pipeline.params.pack(groups, width, *params.values())
+        values = pipeline.pack(groups, width, *params.values())
         if self.recording:
             launch = Launch(label, flops, pipeline, spans, values, (width, height))
             self.recording.add(launch, [*filter(None, reads.values())], [*filter(None, writes.values())])
@@ -168,8 +169,10 @@ class Gpu:
             for launch in recording.launches
         ]
         dispatches = [Dispatch(x.pipeline, self._bind(x.pipeline, x.spans, x.params), x.grid) for x in launches]
-        resets = [(storage, array) for storage, array in recording.uploads if storage.span[0] in recording.written]
-        return Plan(launches, dispatches, kept, resets, recording.host_effects)
+        # An upload that the function changes and then drops starts afresh on each call. One that it keeps is state.
+        dropped = [(storage, array) for owner, storage, array in recording.uploads if owner() is None]
+        resets = [(storage, array) for storage, array in dropped if storage.span[0] in recording.written]
+        return Plan(launches, dispatches, kept, recording.written, resets, recording.host_effects)
 
     def replay(self, plan: Plan) -> None:
         for storage, array in plan.resets:
@@ -216,12 +219,20 @@ class Gpu:
         if params not in self._uniforms:
             self._uniforms[params] = self.device.create_buffer(size=size, usage="UNIFORM|COPY_DST")
             self.device.queue.write_buffer(self._uniforms[params], 0, params)
-        resources = [(self._uniforms[params], 0, size), *[(b.handle, offset, n) for b, offset, n in spans]]
+        resources = [(self._uniforms[params], 0, size), *[(_handle(b), offset, n) for b, offset, n in spans]]
         entries = [
             {"binding": i, "resource": {"buffer": handle, "offset": offset, "size": n}}
             for i, (handle, offset, n) in enumerate(resources)
         ]
         return self.device.create_bind_group(layout=pipeline.layout, entries=entries)
+
+
+def _handle(buffer: Buffer) -> Any:
+    if buffer.handle is None:
+        raise UserError(
+            "This tensor was made inside a replayed function that failed, so it has no value. Make it again."
+        )
+    return buffer.handle
 
 
 def encode(compute_pass: Any, dispatches: list[Dispatch]) -> None:

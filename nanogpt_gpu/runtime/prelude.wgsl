@@ -7,7 +7,7 @@ diagnostic(off, chromium.subgroup_matrix_uniformity);
 {% endif %}
 
 const THREADS = {{ threads }}u;
-const LOWEST = -3.0e38;  // stands in for minus infinity, which WGSL cannot spell
+const LOWEST = -0x1.fffffep+127f;  // stands in for minus infinity, which WGSL cannot spell
 const QUAD = vec4u(0, 1, 2, 3);
 alias Octet = mat2x4f;
 

@@ -1,5 +1,6 @@
 """WGSL templates, and their compilation into pipelines."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # How a kernel sees a tensor: one, four or eight elements at a time, or its first four as a uniform.
 Access: TypeAlias = Literal["scalar", "quad", "octet", "uniform"]
+LARGEST_F32 = 3.4028235e38
 THREADS = 256  # the largest workgroup that every WebGPU device allows
 
 
@@ -47,6 +49,12 @@ class Pipeline:
     layout: Any
     params: Struct
     compiled: Future[Any]
+
+    def pack(self, *values: float) -> bytes:
+        try:
+            return self.params.pack(*values)
+        except OverflowError:  # a float past f32's range, which NumPy too would make infinite
+            return self.params.pack(*(v * math.inf if abs(v) > LARGEST_F32 else v for v in values))
 
     @cached_property
     def handle(self) -> Any:

@@ -11,6 +11,11 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime.memory import Buffer, Pool, Span, Storage
 from nanogpt_gpu.runtime.programs import Pipeline
 
+REBOUND = (
+    "A replayed function replaced a tensor outside it, or left a new one there, which later calls would not repeat. "
+    "Write `w.assign(w - lr * dw)`, not `w = w - lr * dw`, and return new tensors in a tuple, a list or a dict."
+)
+
 
 class Launch(NamedTuple):
     label: str
@@ -34,7 +39,7 @@ class Recording:
     launches: list[Launch] = field(default_factory=list)
     storages: dict[Buffer, ref[Storage]] = field(default_factory=dict)
     written: set[Buffer] = field(default_factory=set)
-    uploads: list[tuple[Storage, np.ndarray]] = field(default_factory=list)
+    uploads: list[tuple[ref[Any], Storage, np.ndarray]] = field(default_factory=list)  # the tensor first
     host_effects: list[Callable[[], None]] = field(default_factory=list)
 
     def add(self, launch: Launch, reads: list[Storage], writes: list[Storage]) -> None:
@@ -43,20 +48,21 @@ class Recording:
         for storage in reads + writes:
             self.storages[storage.span[0]] = ref(storage.whole or storage)
 
-    def plan(self, pool: Pool, scratch: WeakSet[Buffer]) -> tuple[dict[Buffer, Buffer], list[Storage]]:
+    def survivors(self) -> set[Buffer]:
+        """The buffers of tensors that were computed in the recording and are still alive."""
+        return {buffer for buffer, storage in self.storages.items() if buffer.handle is None and storage()}
+
+    def plan(self, pool: Pool, scratch: WeakSet[Buffer]) -> tuple[dict[Buffer, Buffer], dict[Buffer, Storage]]:
         """Find a home for each intermediate, and list the storages that must outlive the recording."""
-        kept = []
+        kept = {}
         lifetimes: dict[Buffer, int] = {}
         for buffer, reference in self.storages.items():
             if storage := reference():
-                kept.append(storage)
+                kept[buffer] = storage
                 if buffer.handle is None:
                     pool.create(buffer)
             elif buffer.handle is not None:
-                raise UserError(
-                    "A tensor from outside the replayed function was discarded inside it, so later calls "
-                    "would not see its replacement. Write `w.assign(w - lr * dw)`, not `w = w - lr * dw`."
-                )
+                raise UserError(REBOUND)
         for time, launch in enumerate(self.launches):
             for buffer, _, _ in launch.spans:
                 if buffer.handle is None:
@@ -88,6 +94,7 @@ class Plan:
 
     launches: list[Launch]
     dispatches: list[Dispatch]
-    storages: list[Storage]
+    storages: dict[Buffer, Storage]
+    written: set[Buffer]
     resets: list[tuple[Storage, np.ndarray]]
     host_effects: list[Callable[[], None]]

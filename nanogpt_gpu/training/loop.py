@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from nanogpt_gpu.data.tokenizer import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT
+from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.runtime.devices import open_device, packs_f16
 from nanogpt_gpu.training.best_model import BestModel
 from nanogpt_gpu.training.evaluation import Evaluator
@@ -46,13 +48,16 @@ def train(*data: str | Path | list[str | Path], **options: Any) -> Run:
     known = [field.name for field in fields(TrainOptions)]
     if unknown := [name for name in options if name not in known]:
         raise UserError(f"train has no option {unknown[0]!r}. It has {', '.join(known)}.")
-    paths = [path for item in data for path in (item if isinstance(item, list | tuple) else [item])]
-    return run_training(paths, TrainOptions(**options))
+    paths = [path for item in data for path in (item if isinstance(item, list | tuple | Iterator) else [item])]
+    if data and not paths:
+        raise UserError("train was given an empty list of files.")
+    return run_training(paths, TrainOptions(**{name: x for name, x in options.items() if x is not None}))
 
 
 def run_training(paths: list[str | Path], options: TrainOptions) -> Run:
-    if options.out_dir is not None:
-        refuse_if_taken(Path(options.out_dir))
+    out_dir = None if options.out_dir is None else user_path(options.out_dir, "out_dir")
+    if out_dir is not None:
+        refuse_if_taken(out_dir)
     text = read_text(paths, options.encoding)
     tokenizer = CharTokenizer.fit(text)
     ids = tokenizer.encode_array(text)
@@ -68,7 +73,7 @@ def run_training(paths: list[str | Path], options: TrainOptions) -> Run:
             f"{plan.config.block_size} needs {shortest}. Give more text, or a smaller --block-size."
         )
 
-    with RunFolder(options.out_dir, Path(paths[0]).resolve().stem if paths else "pydoc") as folder:
+    with RunFolder(out_dir, Path(paths[0]).resolve().stem if paths else "pydoc") as folder:
         _say(
             f"Text    {describe(paths)}: {len(ids):,} characters, {tokenizer.vocab_size:,} distinct, last 10% held out"
         )

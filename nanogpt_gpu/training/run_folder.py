@@ -26,12 +26,12 @@ def refuse_if_taken(path: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, out_dir: str | Path | None, name: str) -> None:
+    def __init__(self, out_dir: Path | None, name: str) -> None:
         """Claim `out_dir`, or else the first free `runs/NAME-N`."""
         self.metrics: list[dict[str, float]] = []
         self._saver = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
-        for path in (RUNS / f"{name}-{n}" for n in count(1)) if out_dir is None else [Path(out_dir)]:
+        for path in (RUNS / f"{name}-{n}" for n in count(1)) if out_dir is None else [out_dir]:
             self._is_new = not path.exists()
             if out_dir is None and not self._is_new:
                 continue

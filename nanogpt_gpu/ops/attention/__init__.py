@@ -7,7 +7,7 @@ import numpy as np
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
 from nanogpt_gpu.ops.attention import tiling as tilings
-from nanogpt_gpu.ops.dropout import Dropout, as_dropout, mask_params
+from nanogpt_gpu.ops.dropout import Dropout, as_dropout, mask_params, seed_of
 from nanogpt_gpu.ops.pack16 import pack16, unpack16
 from nanogpt_gpu.ops.shapes import reshape, transpose
 from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, run
@@ -58,7 +58,7 @@ def attention(
             raise UserError("attention: a KV cache has no gradient. Train without one.")
         return run("AttentionGrad", (q.new(), k.new(), v.new()), dy, q, k, v, y, lse, how=how)
 
-    record(y, (q, k, v), backward)
+    record(y, (q, k, v), backward, [seed_of(how.mask)])
     return reshape(transpose(y, (0, 2, 1, 3)), (batch, time, -1)) if merge_heads and not merged else y
 
 
@@ -151,7 +151,7 @@ def _launch(
     products = {"forward": 2, "queries": 3, "keys": 4}[role]
     launch(
         FORWARD if role == "forward" else BACKWARD, own_heads * ceil_div(own.shape[2], tiling.own_rows),
-        {"q": q, "k": k, **reads, "seed": how.mask.seed if how.mask else None}, writes,
+        {"q": q, "k": k, **reads, "seed": seed_of(how.mask)}, writes,
         {**params, "own_heads": own_heads, **mask_params(how.mask)},
         label=f"Attention {role}", flops=products * q.size * k.shape[2] * (1 if how.causal else 2),
         role=role, tiling=tiling, threads=tiling.threads, unit=unit, head_octets=ceil_div(size, 8),

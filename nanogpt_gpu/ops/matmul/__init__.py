@@ -4,7 +4,7 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
-from nanogpt_gpu.ops.dropout import Dropout, as_dropout
+from nanogpt_gpu.ops.dropout import Dropout, as_dropout, seed_of
 from nanogpt_gpu.ops.dropout import dropout as apply_dropout
 from nanogpt_gpu.ops.matmul.kernel import Normed, operand_for, product, resolve
 from nanogpt_gpu.ops.shapes import broadcast_to, reshape, sum_like
@@ -56,7 +56,7 @@ def linear(
         dweight = _weight_gradient(x, dproduct, weight, needs)
         return _input_gradient(x, dproduct, weight, needs), dweight, _residual_gradient(residual, dy, needs)
 
-    return record(y, (x, weight, residual), backward)
+    return record(y, (x, weight, residual), backward, [seed_of(mask)])
 
 
 def mlp(
@@ -93,7 +93,7 @@ def mlp(
             dx = _input_gradient(x, dhidden, up, needs)
         return dx, dup, ddown, _residual_gradient(residual, dy, needs)
 
-    return record(y, (x, up, down, residual), backward)
+    return record(y, (x, up, down, residual), backward, [seed_of(mask)])
 
 
 def _check(op: str, x: Tensor, weight: Tensor, residual: Tensor | None) -> None:

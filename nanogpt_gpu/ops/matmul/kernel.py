@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from nanogpt_gpu.ops.dropout import Dropout, mask_params
+from nanogpt_gpu.ops.dropout import Dropout, mask_params, seed_of
 from nanogpt_gpu.ops.elementwise import Formula
 from nanogpt_gpu.ops.matmul import tiling as tilings
 from nanogpt_gpu.ops.reducing import reduce_wgsl
@@ -153,7 +153,7 @@ def matmul_wgsl(
         whole = m % tiling.sums.rows == n % tiling.sums.columns == k % tiling.depth == 0
         constants = {"tiling": tiling, "unit": unit, "whole": whole}
 
-    reads = {"saved": saved, "addend": addend if pieces == 1 else None, "seed": how.mask.seed if how.mask else None}
+    reads = {"saved": saved, "addend": addend if pieces == 1 else None, "seed": seed_of(how.mask)}
     writes = {"before": before}
     heads = None
     for name, x, bindings in (("a", a, reads), ("b", b, reads), ("c", out, writes)):
@@ -161,8 +161,10 @@ def matmul_wgsl(
             bindings[name] = x
         else:
             bindings |= dict(zip("qkv", x, strict=True))
-            heads = (name, x[0].shape[1], x[1].shape[1], padded(x[0].width) // 8)
             params["time"] = x[0].shape[2]
+            # Each load divides by it, which is far cheaper for a constant; a recording's never changes.
+            fixed_time = x[0].shape[2] if gpu.recording else None
+            heads = (name, x[0].shape[1], x[1].shape[1], padded(x[0].width) // 8, fixed_time)
     label = f"MatMul {'T' if how.transpose_a else 'N'}{'T' if how.transpose_b else 'N'} {m}x{n}x{k}"
     launch(
         program, groups, reads, writes, params, label=label, flops=2 * batch * m * n * k, threads=threads,

@@ -9,12 +9,13 @@
 {# Runs `access(tensor)` on index `i` of the tensor that holds (batch, row, octet) of an operand. #}
 {% macro locate(name) %}
 {% if heads and heads[0] == name %}
-{% set _, q_heads, kv_heads, octets = heads %}
+{% set _, q_heads, kv_heads, octets, fixed_time = heads %}
+  let time = {{ "%du" % fixed_time if fixed_time else "p.time" }};
   let head = octet / {{ octets }};
   let is_query = head < {{ q_heads }};
   let own_head = select((head - {{ q_heads }}) % {{ kv_heads }}, head, is_query);
   let own_heads = select({{ kv_heads }}u, {{ q_heads }}u, is_query);
-  let i = ((row / p.time * own_heads + own_head) * p.time + row % p.time) * {{ octets }} + octet % {{ octets }};
+  let i = ((row / time * own_heads + own_head) * time + row % time) * {{ octets }} + octet % {{ octets }};
   if (is_query) { {{ caller("q") }} } else if (head < {{ q_heads + kv_heads }}) { {{ caller("k") }} } else { {{ caller("v") }} }
 {% else %}
   let i = (batch * p.{{ name }}_rows + row) * p.{{ name }}_octets + octet;

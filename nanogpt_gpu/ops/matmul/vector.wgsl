@@ -23,7 +23,7 @@ fn compute(group: u32, thread: u32) {
     let right{{ d }} = fetch_b(batch, 8 * i + {{ d }}, octet);
 {% endfor %}
 {% for d in range(8) %}
-    sums += left[{{ d // 4 }}][{{ d % 4 }}] * widen_b(right{{ d }});
+    if (8 * i + {{ d }} < p.b_rows) { sums += left[{{ d // 4 }}][{{ d % 4 }}] * widen_b(right{{ d }}); }
 {% endfor %}
   }
   let all_lanes = sum_lanes(mat3x4f(sums[0], sums[1], squares), thread);

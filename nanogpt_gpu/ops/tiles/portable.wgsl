@@ -30,11 +30,15 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {# name += a @ b, over `depth`. #}
 {% macro multiply(name, sums, a, b, depth, transpose_a=False, transpose_b=False, held=False) %}
 {% set row, octet = name ~ "_row", name ~ "_octet" %}
-{% for k in range(0, depth, 4) %}
+{# Unrolled code takes long to compile, so a product over a large head loops over stretches of it. #}
+{% set stretch = depth if depth <= 64 else 32 if depth % 32 == 0 else 8 %}
+{% set start = "start" if stretch < depth else "0" %}
+  {{ "for (var start = 0u; start < %d; start += %d) " % (depth // 8, stretch // 8) if stretch < depth }}{
+{% for k in range(0, stretch, 4) %}
     {
 {% for i in range(sums.height) %}
 {% if not transpose_a %}
-      let a{{ i }} = {{ a.quad(row, "0", i, k) }};
+      let a{{ i }} = {{ a.quad(row, start, i, k) }};
 {% else %}
 {% if i % 4 == 0 %}
 {% set column = "%s / 8 + %s / 4 %% 2 * %d" % (row, row, a.octets) %}
@@ -50,7 +54,7 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% for j in range(sums.width // 4) %}
 {% set column = j // 2 * 8 * sums.across + j % 2 * 4 %}
 {% if transpose_b %}
-      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad("8 * " ~ octet, "0", column + d, k) }}, {% endfor %}));
+      let b{{ j }} = transpose(mat4x4f({% for d in range(4) %}{{ b.quad("8 * " ~ octet, start, column + d, k) }}, {% endfor %}));
 {% else %}
       let b{{ j }} = mat4x4f({% for d in range(4) %}{{ b.quad("0u", octet, k + d, column) }}, {% endfor %});
 {% endif %}
@@ -60,6 +64,7 @@ fn multiply_add(c: vec4f, b: mat4x4f, a: vec4f) -> vec4f {
 {% endfor %}
     }
 {% endfor %}
+  }
 {% endmacro %}
 
 {% macro each_own(name, sums) %}
