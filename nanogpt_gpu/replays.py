@@ -3,26 +3,58 @@
 import gc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from nanogpt_gpu import ops
 from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.registry import ceil_div
 from nanogpt_gpu.runtime.devices import Device, current_device
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.recording import REBOUND, Plan
 from nanogpt_gpu.tape import is_taping
-from nanogpt_gpu.tensors import Tensor, empty, host_array, in_float64, in_octets, tensor
+from nanogpt_gpu.tensors import I32, Tensor, host_array, in_float64, in_octets, stored_size, tensor
 
 Result = TypeVar("Result")
+ALIGNMENT = 64  # words: the strictest that a device may ask of a binding's offset
 MAX_RECORDINGS = 32  # each holds memory, so a function whose arguments keep changing forgets the oldest
+
+
+class Inputs:
+    """The tensors that stand for a recording's arguments. Those for arrays share a buffer, and one upload."""
+
+    def __init__(self, gpu: Gpu, values: list[Any]) -> None:
+        self.gpu = gpu
+        arrays = {i: host_array(x) for i, x in enumerate(values) if not isinstance(x, Tensor)}
+        sizes = [ceil_div(stored_size(x.shape, gpu), ALIGNMENT) * ALIGNMENT for x in arrays.values()]
+        self.starts = dict(zip(arrays, accumulate(sizes, initial=0), strict=False))
+        self.words = np.zeros(sum(sizes), I32)
+        self.block = gpu.allocate(self.words.nbytes, "i32") if arrays else None
+        self.slots = [self._slot(arrays[i], self.starts[i]) if i in arrays else x.new() for i, x in enumerate(values)]
+
+    def _slot(self, array: np.ndarray, start: int) -> Tensor:
+        assert self.block is not None
+        slot = Tensor(array.shape, array.dtype, False, self.gpu, None)
+        slot.data = self.block.part(4 * start, 4 * stored_size(array.shape, self.gpu), slot.format)
+        return slot
+
+    def fill(self, values: list[Any]) -> None:
+        for i, start in self.starts.items():
+            words = in_octets(host_array(values[i])).view(I32).ravel()
+            self.words[start : start + len(words)] = words
+        if self.block:
+            self.gpu.write(self.block, self.words)
+        for slot, value in zip(self.slots, values, strict=True):
+            if isinstance(value, Tensor):
+                slot.assign(value)
 
 
 @dataclass(frozen=True)
 class Recorded:
     plan: Plan
-    inputs: list[Tensor]
+    inputs: Inputs
     assigned_inputs: list[int]
     result: Any
 
@@ -54,15 +86,11 @@ class Replayed(Generic[Result]):
             recorded = self.recordings[device, signature] = self._record(device, values, args, kwargs)
         if any(recorded.would_part(i, x) for i, x in enumerate(values) if isinstance(x, Tensor) and x.device is device):
             return self._eagerly(device, args, kwargs)
-        for slot, value in zip(recorded.inputs, values, strict=True):
-            if isinstance(value, Tensor):
-                slot.assign(value)
-            else:
-                device.write(slot.data, in_octets(host_array(value)))
+        recorded.inputs.fill(values)
         device.replay(recorded.plan)
         for i in recorded.assigned_inputs:
             if isinstance(values[i], Tensor):
-                values[i].assign(recorded.inputs[i])
+                values[i].assign(recorded.inputs.slots[i])
         result: Result = _map(recorded.result, lambda x: ops.copy(x) if isinstance(x, Tensor) else x)
         return result
 
@@ -71,8 +99,8 @@ class Replayed(Generic[Result]):
         return self.function(*args, **kwargs)
 
     def _record(self, gpu: Gpu, values: list[Any], args: Any, kwargs: Any) -> Recorded:
-        inputs = [x.new() if isinstance(x, Tensor) else empty(x.shape, gpu, host_array(x).dtype) for x in values]
-        slot_of = {id(value): slot for value, slot in zip(values, inputs, strict=True)}
+        inputs = Inputs(gpu, values)
+        slot_of = {id(value): slot for value, slot in zip(values, inputs.slots, strict=True)}
         args, kwargs = _map((args, kwargs), lambda x: slot_of[id(x)])
         with gpu.record() as recording:
             result = self.function(*args, **kwargs)
@@ -83,7 +111,7 @@ class Replayed(Generic[Result]):
             gc.collect()  # they may only be waiting in a cycle
             if recording.survivors() - expected:
                 raise UserError(REBOUND)
-        assigned = [i for i, slot in enumerate(inputs) if slot.version]
+        assigned = [i for i, slot in enumerate(inputs.slots) if slot.version]
         return Recorded(gpu.plan(recording), inputs, assigned, result)
 
 

@@ -107,7 +107,7 @@ class Tensor:
         """The stored elements from `start` on, under another shape. For kernels and flat buffers."""
         if isinstance(self.device, Gpu):
             item = STORED_AS[self.format].itemsize
-            data = self.data.part(start * item, stored_size(shape, self.device) * item)
+            data = self.data.part(start * item, stored_size(shape, self.device) * item, self.format)
         else:
             data = self.data.reshape(-1)[start : start + math.prod(shape)].reshape(shape)
         view = Tensor(shape, self.dtype, self.packed_f16, self.device, data)

@@ -230,3 +230,15 @@ def test_manual_seed_inside_is_repeated(device, monkeypatch):
     x = ng.tensor(np.ones(64))
     masked = ng.replay(lambda: (ng.manual_seed(1), ng.ops.dropout(x, 0.5))[1])
     np.testing.assert_array_equal(masked().numpy(), masked().numpy())
+
+
+def test_arrays_of_both_kinds_arrive_whole_and_may_be_assigned(device):
+    @ng.replay
+    def mix(counts, scale, weights):
+        weights.assign(weights * scale)
+        scale.assign(scale + counts.reshape(-1)[64])
+        return weights + scale
+
+    for n in (1, 2):
+        result = mix(np.full((13, 5), n), np.array(0.5), np.array([2.0, 4.0]))
+        assert result.numpy().tolist() == [1.5 + n, 2.5 + n]

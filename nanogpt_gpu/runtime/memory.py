@@ -93,9 +93,9 @@ class Storage:
         if whole is None:
             pool.lent.add(span[0])
 
-    def part(self, offset: int, size: int) -> "Storage":
+    def part(self, offset: int, size: int, format: Format) -> "Storage":
         buffer, start, _ = self.span
-        return Storage(self.pool, (buffer, start + offset, size), self.format, self.whole or self)
+        return Storage(self.pool, (buffer, start + offset, size), format, self.whole or self)
 
     def __del__(self) -> None:
         if self.whole is None:
