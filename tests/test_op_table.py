@@ -54,7 +54,6 @@ def test_largest_attention_tiles(case, gpu, monkeypatch):
 
 @named(
     [
-        case("rms_norm", ops.rms_norm, x(66_000 * 128, 2)),
         case("matmul", ops.matmul, x(66_000, 9, 2), x(66_000, 2, 3)),
         case("attention", ops.attention, *[x(33_000, 2, 2, 4)] * 3),
         case("embedding", ops.embedding, w(66_000, 3), Ids((5,), 66_000)),
@@ -64,10 +63,12 @@ def test_more_than_65535_workgroups(case, gpu):
     check_case(replace(case, has_gradient=case.name == "embedding"), gpu, packed=case.name in ("attention", "matmul"))
 
 
-def test_elementwise_past_65535_workgroups(gpu, rng):
-    rows, columns = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((8200, 1), (8176,)))
-    result = (ops.pack16(ng.tensor(rows)) + ng.tensor(columns)).reshape(8176, 8200)
-    np.testing.assert_array_equal(result.numpy(), (rows + columns).reshape(8176, 8200))
+def test_the_largest_tensor_that_every_device_binds(gpu, rng):
+    """128 MiB of short rows takes 65,536 workgroups, in a row kernel and in a copy."""
+    a, b = (rng.integers(1, 9, shape).astype(np.float32) for shape in ((256, 1, 2), (32768, 2)))
+    result = ops.rms_norm(ops.pack16(ng.tensor(a)) + ng.tensor(b)).transpose(1, 0, 2)
+    expected = (a + b) / np.sqrt(np.mean((a + b) ** 2, -1, keepdims=True))
+    assert np.abs(result.numpy() - expected.transpose(1, 0, 2)).max() < 1e-3  # one step of f16 between 1 and 2
 
 
 def test_packing_on_a_driver_that_cannot_be_left_to_overflow(gpu, monkeypatch):
