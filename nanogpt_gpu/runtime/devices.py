@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
 
+import numpy as np
+
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime import dawn
 from nanogpt_gpu.runtime.adapters import Adapter, wgpu_adapters
@@ -63,8 +65,12 @@ def open_device(request: str | None, kernels: str = "auto") -> Device:
     if request is None:
         request = str(_current.adapter) if isinstance(_current, Gpu) else "cpu" if _current else "auto"
     choice = choose(request, kernels)
-    if choice.device is CPU and request.lower() == "auto":
-        print(choice.reason, file=sys.stderr)
+    if choice.device is CPU:
+        # glibc returns freed memory to the system, and each step would fault it in again, until it has
+        # once seen a block this large freed. Nothing touches the block, so elsewhere it costs nothing.
+        np.empty(31 << 20, np.uint8)
+        if request.lower() == "auto":
+            print(choice.reason, file=sys.stderr)
     return choice.device
 
 
