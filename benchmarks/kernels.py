@@ -5,18 +5,20 @@ python benchmarks/kernels.py [auto|portable]
 
 import sys
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 import nanogpt_gpu as ng
 from nanogpt_gpu import ops
 from nanogpt_gpu.optim import Optimizer, Setting
+from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.weights import Weights
 
 ROWS, WIDTH, REPEATS = 1 << 17, 1024, 50
 
 
-def bytes_per_second(gpu, function, passes: float) -> float:
+def bytes_per_second(gpu: Gpu, function: Callable[[], object], passes: float) -> float:
     """`passes` is the bytes that `function` must move, in units of one packed tensor."""
     with gpu.record() as recording:
         function()
@@ -30,7 +32,7 @@ def bytes_per_second(gpu, function, passes: float) -> float:
     return passes * 2 * ROWS * WIDTH / min(times)
 
 
-def bandwidth(gpu) -> None:
+def bandwidth(gpu: Gpu) -> None:
     values = np.tile(np.random.default_rng(0).standard_normal((1024, WIDTH), np.float32), (ROWS // 1024, 1))
     wide = ng.tensor(values)
     x, y = ops.pack16(wide), ops.pack16(wide, 0.5)

@@ -8,6 +8,7 @@ is timed beside eager PyTorch in f32.
 
 import sys
 import time
+from collections.abc import Callable
 from statistics import median
 
 import torch
@@ -61,7 +62,7 @@ def pytorch(preset: Preset, compiled: bool) -> list[tuple[float, int]]:
     return results
 
 
-def timed(step) -> float:
+def timed(step: Callable[[], None]) -> float:
     def run(steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):

@@ -80,8 +80,10 @@ def as_dropout(op: str, dropout: Dropout | float | None, device: Device) -> Drop
     rate = dropout.rate if isinstance(dropout, Dropout) else dropout or 0.0
     if not 0 <= rate < 1:
         raise UserError(f"{op}: the dropout rate must be at least 0 and below 1, not {rate}.")
-    if rate == 0 or isinstance(dropout, Dropout):
-        return dropout if rate and isinstance(dropout, Dropout) else None
+    if rate == 0:
+        return None
+    if isinstance(dropout, Dropout):
+        return dropout
     counter = _counter(CPU if in_float64.get() else device)
     seed = counter + np.array([0, 1])
     counter.assign(seed)

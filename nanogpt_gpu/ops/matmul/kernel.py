@@ -52,8 +52,9 @@ def resolve(x: Tensor | Normed) -> tuple[Tensor, float | None]:
 
 def operand_for(x: Tensor, weight: Tensor) -> Tensor:
     """What a product with `x` reads for `weight`: its packed copy, where that will do."""
-    use_copy = x.packed_f16 and weight.packed_copy is not None and not in_float64.get()
-    return weight.packed_copy if use_copy and weight.packed_copy is not None else weight
+    if weight.packed_copy is None or not x.packed_f16 or in_float64.get():
+        return weight
+    return weight.packed_copy
 
 
 def product(
