@@ -260,3 +260,11 @@ sys.exit(" ".join({{"numpy", "wgpu", "wgpudawn"}} & set(sys.modules)) or 0)
     result = python("-c", script)
     assert result.returncode == 0, result.stderr
     assert "--max-iters" in result.stdout
+
+
+def test_the_notice_of_a_missing_gpu_waits_until_a_run_can_start(refused, capsys, monkeypatch):
+    monkeypatch.setattr(devices, "choose", lambda *_: devices.Choice(devices.CPU, "No GPU found."))
+    assert "too short" in refused(f"{TRAIN} --device auto --block-size 5000")
+    assert "multiple of n_head" in refused(f"{TRAIN} --device auto --n-head 3")
+    assert main(shlex.split(f"{TRAIN} --device auto --max-iters 1")) == 0
+    assert capsys.readouterr().err.startswith("No GPU found.\n")

@@ -58,8 +58,11 @@ def current_device() -> Device:
     return _current or set_device()
 
 
-def open_device(request: str | None, kernels: str = "auto") -> Device:
-    """The device that `request` names, or with None the one that new tensors go to."""
+def open_device(request: str | None, kernels: str = "auto", notices: list[str] | None = None) -> Device:
+    """The device that `request` names, or with None the one that new tensors go to.
+
+    If `auto` finds no GPU, a line that says why goes to `notices`, or else to standard error.
+    """
     if request is None and _current is not None and kernels in ("auto", _current.kernels):
         return _current
     if request is None:
@@ -69,7 +72,9 @@ def open_device(request: str | None, kernels: str = "auto") -> Device:
         # glibc returns freed memory to the system, and each step would fault it in again, until it has
         # once seen a block this large freed. Nothing touches the block, so elsewhere it costs nothing.
         np.empty(31 << 20, np.uint8)
-        if request.lower() == "auto":
+        if request.lower() == "auto" and notices is not None:
+            notices.append(choice.reason)
+        elif request.lower() == "auto":
             print(choice.reason, file=sys.stderr)
     return choice.device
 

@@ -63,7 +63,8 @@ def run_training(paths: list[str | Path], options: TrainOptions) -> Run:
     ids = tokenizer.encode_array(text)
     training, held_out = np.split(ids, [max(1, int(len(ids) * (1 - HELD_OUT_SHARE)))])
 
-    device = open_device(options.device, options.kernels)
+    notices: list[str] = []  # held back, so that a refusal below is the only message
+    device = open_device(options.device, options.kernels, notices)
     packed_f16 = packs_f16(device, options.precision)
     plan = make_plan(options, tokenizer.vocab_size, len(training), device)
     shortest = max(20, math.ceil((plan.config.block_size + 2) / (1 - HELD_OUT_SHARE)))
@@ -74,6 +75,8 @@ def run_training(paths: list[str | Path], options: TrainOptions) -> Run:
         )
 
     with RunFolder(out_dir, Path(paths[0]).resolve().stem if paths else "pydoc") as folder:
+        for notice in notices:
+            _say(notice)
         _say(
             f"Text    {describe(paths)}: {len(ids):,} characters, {tokenizer.vocab_size:,} distinct, last 10% held out"
         )
