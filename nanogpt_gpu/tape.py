@@ -102,7 +102,7 @@ class Tape:
         try:
             dtarget = _in_format_of(target, 1 if upstream is None else upstream)
             gathered = self._walk_back(target, dtarget, set(sources), dict(zip(sources, into or (), strict=False)))
-            gradients = [gathered[x] if x in gathered else _filled(x, 0) for x in sources]
+            gradients = [gathered[x] if x in gathered else x.filled(0) for x in sources]
             for destination, gradient in zip(into or (), gradients, strict=False):
                 if gradient is not destination:
                     destination.assign(gradient)
@@ -129,7 +129,7 @@ class Tape:
                 continue
             if any(x.version != version for x, version in entry.versions.items()):
                 raise UserError("A tensor was assigned after the tape recorded it. Call gradient() before assign().")
-            dys = [gathered[y] if y in gathered else _filled(y, 0) for y in entry.outputs]
+            dys = [gathered[y] if y in gathered else y.filled(0) for y in entry.outputs]
             for y in set(entry.outputs) - sources:
                 gathered.pop(y, None)  # frees its buffer once this op is done
             dxs = entry.backward(dys[0] if len(dys) == 1 else tuple(dys), Needs(wanted, gathered, final_places))
@@ -157,16 +157,10 @@ def _unshared(gradients: list[Tensor], upstream: Tensor) -> list[Tensor]:
     """A sum hands one gradient to both operands, but assigning to one result must not change another."""
     taken, results = set(), []
     for x in (upstream, *gradients):
-        results.append(_filled(x, x) if x.owner in taken else x)
+        results.append(x.filled(x) if x.owner in taken else x)
         taken.add(x.owner)
     return results[1:]
 
 
 def _in_format_of(like: Tensor, value: Tensor | float) -> Tensor:
-    return value if isinstance(value, Tensor) and value.format == like.format else _filled(like, value)
-
-
-def _filled(like: Tensor, value: Tensor | float) -> Tensor:
-    result = like.new()
-    result.assign(value)
-    return result
+    return value if isinstance(value, Tensor) and value.format == like.format else like.filled(value)

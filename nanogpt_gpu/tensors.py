@@ -103,6 +103,12 @@ class Tensor:
             self.packed_f16 if packed_f16 is None else packed_f16,
         )
 
+    def filled(self, value: Tensor | float) -> Tensor:
+        """A new tensor of this shape and format that holds `value`. The tape sees nothing."""
+        result = self.new()
+        result.assign(value)
+        return result
+
     def view(self, shape: Shape, start: int = 0) -> Tensor:
         """The stored elements from `start` on, under another shape. For kernels and flat buffers."""
         if isinstance(self.device, Gpu):

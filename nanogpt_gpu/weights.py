@@ -22,12 +22,6 @@ class Bank:
     values: Tensor
     packed: Tensor | None
 
-    def zeros(self) -> Tensor:
-        """Another flat buffer with this layout, for gradients or an optimizer's state."""
-        flat = self.values.new()
-        flat.assign(0.0)
-        return flat
-
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {name: flat.view(shape, self.chunks[name].start * CHUNK) for name, shape in self.shapes.items()}
 

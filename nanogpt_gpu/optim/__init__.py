@@ -39,7 +39,7 @@ class Optimizer:
     ) -> None:
         """`loss_scale` is where a dynamic scale starts; None leaves the loss unscaled, which suits f32."""
         self.weights = weights
-        self.flat_gradients = [bank.zeros() for bank in weights.banks]
+        self.flat_gradients = [bank.values.filled(0.0) for bank in weights.banks]
         self.gradients: dict[str, Tensor] = {}
         self.rules: list[AdamW | Muon] = []
         for bank, flat in zip(weights.banks, self.flat_gradients, strict=True):

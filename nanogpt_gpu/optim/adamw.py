@@ -14,7 +14,7 @@ EPS = 1e-8
 class AdamW:
     def __init__(self, segment: Segment, betas: tuple[float, float]) -> None:
         self.segment, self.betas = segment, betas
-        self.mean, self.square = segment.zeros(), segment.zeros()
+        self.mean, self.square = segment.values.filled(0.0), segment.values.filled(0.0)
 
     def update(self, orders: Tensor) -> None:
         s = self.segment

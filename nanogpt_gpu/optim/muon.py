@@ -28,7 +28,7 @@ BLOCKS_PER_THREAD = 4
 class Muon:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self.momentum = segment.zeros()
+        self.momentum = segment.values.filled(0.0)
         table = [[chunks.start, len(chunks), *shape] for chunks, shape in segment.places]
         self.table = tensor(table, device=segment.values.device)
 

@@ -39,8 +39,3 @@ class Segment:
             tensor(np.repeat(rates, [len(span) for span in spans], axis=0), device=gradients.device),
             [(range(s.start - first, s.stop - first), bank.shapes[n]) for n, s in zip(settings, spans, strict=True)],
         )
-
-    def zeros(self) -> Tensor:
-        state = self.values.new()
-        state.assign(0.0)
-        return state
