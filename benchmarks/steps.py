@@ -14,7 +14,7 @@ from statistics import median
 import torch
 from torch_model import TorchGPT
 
-from nanogpt_gpu.model import GPTConfig
+from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.runtime.devices import open_device
 from nanogpt_gpu.training.benchmark import RUN_SECONDS, RUNS, Workload
 from nanogpt_gpu.training.presets import PRESETS, Preset

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nanogpt_gpu.model import GPTConfig
+from nanogpt_gpu.config import GPTConfig
 
 
 def norm(x: Tensor, eps: float) -> Tensor:

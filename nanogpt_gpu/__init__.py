@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nanogpt_gpu import ops as ops
     from nanogpt_gpu.checks.gradcheck import gradcheck as gradcheck
+    from nanogpt_gpu.config import GPTConfig as GPTConfig
     from nanogpt_gpu.errors import UserError as UserError
     from nanogpt_gpu.formats.model_file import load as load
     from nanogpt_gpu.model import GPT as GPT
-    from nanogpt_gpu.model import GPTConfig as GPTConfig
     from nanogpt_gpu.ops import RopeCache as RopeCache
     from nanogpt_gpu.ops import manual_seed as manual_seed
     from nanogpt_gpu.replays import replay as replay
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that importing the package and `--help` stay quick.
 _HOMES = {
     "GPT": "model",
-    "GPTConfig": "model",
+    "GPTConfig": "config",
     "RopeCache": "ops",
     "Tape": "tape",
     "Tensor": "tensors",

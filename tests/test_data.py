@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nanogpt_gpu as ng
 from nanogpt_gpu.data.batches import IGNORED, scoring_batches, training_batches
 from nanogpt_gpu.data.reader import read_text
-from nanogpt_gpu.data.tokenizer import CharTokenizer
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 
 TEXT = "Café\n\n日本語 🙂\n"
 

@@ -19,7 +19,7 @@ from support import (
 )
 
 import nanogpt_gpu as ng
-from nanogpt_gpu.data.tokenizer import CharTokenizer
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.generation import LanguageModel
 
 formats = pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])

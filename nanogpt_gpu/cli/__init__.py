@@ -12,12 +12,15 @@ COMMANDS = {
     "train": "Train a GPT on text",
     "sample": "Continue a prompt",
     "eval": "Score a model on text",
+    "chat": "Talk to a model",
+    "export": "Write a model in another program's format",
     "devices": "List the adapters, and say which one is used and why",
+    "selftest": "Check every kernel and gradient on this device",
     "bench": "Time training steps",
 }
 USAGE = (
     "usage: nanogpt-gpu COMMAND [OPTIONS]\n\n"
-    + "".join(f"  {name:9}{purpose}\n" for name, purpose in COMMANDS.items())
+    + "".join(f"  {name:10}{purpose}\n" for name, purpose in COMMANDS.items())
     + "\n`nanogpt-gpu COMMAND --help` lists a command's options."
 )
 

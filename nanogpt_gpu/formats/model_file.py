@@ -10,10 +10,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from nanogpt_gpu.data.tokenizer import CharTokenizer
+from nanogpt_gpu.config import GPTConfig
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation import LanguageModel
-from nanogpt_gpu.model import GPT, GPTConfig
+from nanogpt_gpu.model import GPT
 from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.runtime.devices import open_device, packs_f16
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nanogpt_gpu.data.tokenizer import CharTokenizer
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation.decoder import Decoder, Sampling
 from nanogpt_gpu.model import GPT

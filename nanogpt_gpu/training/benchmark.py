@@ -9,8 +9,9 @@ from typing import Literal
 import numpy as np
 
 from nanogpt_gpu import ops
+from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.model import GPT, GPTConfig
+from nanogpt_gpu.model import GPT
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.profiling import seconds_by_launch

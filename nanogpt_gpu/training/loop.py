@@ -11,7 +11,7 @@ import numpy as np
 
 from nanogpt_gpu.data.batches import training_batches
 from nanogpt_gpu.data.reader import describe, read_text
-from nanogpt_gpu.data.tokenizer import CharTokenizer
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT

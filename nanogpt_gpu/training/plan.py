@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nanogpt_gpu.model import GPTConfig
+from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.optim import Schedule
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.gpu import Gpu

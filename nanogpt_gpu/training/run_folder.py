@@ -12,10 +12,10 @@ from typing import Self
 
 import numpy as np
 
-from nanogpt_gpu.data.tokenizer import CharTokenizer
+from nanogpt_gpu.config import GPTConfig
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, save_model
-from nanogpt_gpu.model import GPTConfig
 
 METRICS_FILE, CURVE_FILE = "metrics.jsonl", "loss.png"
 
