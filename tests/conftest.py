@@ -1,6 +1,7 @@
 """Devices for the tests, with every fresh buffer filled with NaN."""
 
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,10 +15,37 @@ from nanogpt_gpu.runtime.memory import Pool
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("repeatable")
 
+MINIMUM_LIMITS = {
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-buffer-size": 256 << 20,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-uniform-buffers-per-shader-stage": 12,
+    "max-uniform-buffer-binding-size": 64 << 10,
+    "min-storage-buffer-offset-alignment": 256,
+    "min-uniform-buffer-offset-alignment": 256,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroups-per-dimension": 65535,
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--adapter", help="where WGSL runs, as --device names it (default: a GPU, else software)")
     parser.addoption("--kernels", default="auto", help="auto, portable, or matrix to insist on that set")
+    parser.addoption("--limits", choices=["minimum"], help="open the device with WebGPU's minimum limits")
+
+
+def pytest_configure(config):
+    if config.getoption("limits"):
+        open_gpu = Gpu.__init__
+
+        def open_limited(gpu, adapter):
+            handle = adapter.handle
+            handle.request_device_sync = partial(handle.request_device_sync, required_limits=MINIMUM_LIMITS)
+            open_gpu(gpu, adapter)
+
+        Gpu.__init__ = open_limited
 
 
 @pytest.fixture(scope="session")

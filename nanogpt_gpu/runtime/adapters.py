@@ -38,6 +38,13 @@ class Adapter:
         kind = KINDS.get(info["adapter_type"], "other")
         return cls(handle, info["device"], info["backend_type"], kind, matrix_unit, features)
 
+    @property
+    def slowest_flops(self) -> float:
+        """About what the slowest GPUs of this kind compute in a second. WebGPU says nothing of speed."""
+        if self.kind == "discrete":
+            return 2e12 if self.matrix_unit else 2e11
+        return 2e11 if self.matrix_unit else 5e10
+
     def __str__(self) -> str:
         return f"{self.name} via {self.api}"
 

@@ -7,6 +7,7 @@ from typing import Any
 from nanogpt_gpu.runtime.adapters import Adapter, MatrixUnit, best_first, silenced_drivers
 
 FEATURES = ("chromium-experimental-subgroup-matrix", "shader-f16", "subgroups")
+THREAD_SAFETY = "implicit-device-synchronization"  # other threads compile and submit
 TOGGLES = (
     "allow_unsafe_apis",
     "vulkan_enable_f16_on_nvidia",
@@ -28,7 +29,7 @@ def dawn_adapters() -> list[Adapter]:
     with silenced_drivers():
         extras.set_instance_extras(enable_toggles=TOGGLES, disable_toggles=["timestamp_quantization"])
         handles = wgpudawn.gpu.enumerate_adapters_sync()
-    return best_first([Adapter.of(handle, _matrix_unit(handle), FEATURES) for handle in handles])
+    return best_first([Adapter.of(handle, _matrix_unit(handle), (*FEATURES, THREAD_SAFETY)) for handle in handles])
 
 
 def _matrix_unit(handle: Any) -> MatrixUnit | None:

@@ -1,6 +1,8 @@
 """Choosing where tensors live: a GPU through WebGPU, or the CPU through NumPy."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -77,6 +79,19 @@ def open_device(request: str | None, kernels: str = "auto", notices: list[str] |
         elif request.lower() == "auto":
             print(choice.reason, file=sys.stderr)
     return choice.device
+
+
+@contextmanager
+def lost_devices_explained() -> Iterator[None]:
+    """A lost device fails whichever call comes next, with an error that seldom says so."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, UserError) and (lost := next((gpu for gpu in OPENED if gpu.is_lost()), None)):
+            raise UserError(
+                f"The GPU ({lost.name}) was lost: its driver was reset, it ran out of memory, or the machine slept."
+            ) from error
+        raise
 
 
 def packs_f16(device: Device, precision: str | None) -> bool:

@@ -1,6 +1,6 @@
 """One WebGPU device: its queue, and the one path that every kernel launch takes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,16 @@ from weakref import WeakSet
 
 import numpy as np
 
-from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.errors import OutOfMemory, UserError
 from nanogpt_gpu.runtime.adapters import Adapter, silenced_drivers
 from nanogpt_gpu.runtime.memory import Buffer, Format, Pool, Span, Storage
 from nanogpt_gpu.runtime.programs import Binding, Compiler, Pipeline, Program
 from nanogpt_gpu.runtime.recording import Dispatch, Launch, Plan, Recording
+from nanogpt_gpu.runtime.submitting import Submitter
 
 MAX_PENDING = 256  # launches that wait before the GPU is set to work
 MAX_BIND_GROUPS = 8192
+FLOPS_PER_BYTE = 10  # what a slow GPU computes while it moves one
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Limits:
     workgroup_bytes: int
     grid_width: int
     cores: int  # a guess, since WebGPU does not say
+    submit_work: int  # FLOPs in one submit: Windows resets a GPU that takes two seconds over one
 
 
 class Gpu:
@@ -42,13 +45,16 @@ class Gpu:
             limits["max-compute-workgroup-storage-size"],
             limits["max-compute-workgroups-per-dimension"],
             16 if adapter.kind == "integrated" else 128,
+            int(adapter.slowest_flops / 2),
         )
         self.pool = Pool(self.device, self.limits.binding_bytes)
         self.compiler = Compiler(self.device)
         self.recording: Recording | None = None
+        self._submitter = Submitter(self.device)
         self._pending: list[Dispatch] = []
+        self._pending_work = 0
         self._pipelines: dict[tuple[Any, ...], Pipeline] = {}
-        self._bind_groups: dict[tuple[Pipeline, tuple[Span, ...], bytes], Any] = {}
+        self._dispatches: dict[tuple[Pipeline, tuple[Span, ...], bytes], Dispatch] = {}
         self._uniforms: dict[bytes, Any] = {}
         self._scratch: WeakSet[Buffer] = WeakSet()
         # A kernel that meets an id out of range writes (1, id, limit) here, and the next read raises.
@@ -73,7 +79,7 @@ class Gpu:
     def write(self, storage: Storage, array: np.ndarray) -> None:
         self.flush()  # a write is ordered against submits, not against launches that still wait
         buffer, offset, _ = storage.span
-        self.device.queue.write_buffer(buffer.handle, offset, array)
+        self._submitter.write(buffer.handle, offset, array)
 
     def read(self, storage: Storage) -> memoryview:
         return self.read_later(storage)()
@@ -85,14 +91,13 @@ class Gpu:
                 "A value was read inside a replayed function, where nothing has been computed yet. "
                 "Return the tensor, and read it outside."
             )
-        self.flush()
         buffer, offset, size = storage.span
-        staging = self.device.create_buffer(size=size + 16, usage="COPY_DST|MAP_READ")
-        encoder = self.device.create_command_encoder()
-        encoder.copy_buffer_to_buffer(_handle(buffer), offset, staging, 0, size)
+        source, staging = _handle(buffer), self.device.create_buffer(size=size + 16, usage="COPY_DST|MAP_READ")
+        encoder = self._submitter.encoder_with(self._take_pending())
+        encoder.copy_buffer_to_buffer(source, offset, staging, 0, size)
         encoder.copy_buffer_to_buffer(self.fault.span[0].handle, 0, staging, size, 16)
         encoder.clear_buffer(self.fault.span[0].handle)
-        self.device.queue.submit([encoder.finish()])
+        self._submitter.submit_now(encoder)
         mapping = staging.map_async("READ")
 
         def wait() -> memoryview:
@@ -118,6 +123,13 @@ class Gpu:
         flops: int = 0,
     ) -> None:
         """Run `groups` workgroups. `constants` shape the source; `params` reach it as `p.name`."""
+        if flops > self.limits.submit_work and groups > 1:
+            each = max(1, groups // -(-flops // self.limits.submit_work))
+            for first in range(0, groups, each):
+                share = {**params, "first_group": first, "end_group": min(first + each, groups)}
+                work = min(flops * min(each, groups - first) // groups, self.limits.submit_work)
+                self.launch(program, groups, reads, writes, share, constants, label, work)
+            return
         tensors = {**reads, **writes}
         formats = [storage and storage.format for storage in tensors.values()]
         key = (program, *tensors, *formats, *params, *map(type, params.values()), *constants.items())
@@ -130,27 +142,37 @@ class Gpu:
                 for name, s in tensors.items()
             }
             pipeline = self._pipelines[key] = self.compiler.pipeline(program, bindings, params, constants)
-        height = -(-groups // self.limits.grid_width)
-        width = -(-groups // height)
+        count = int(params["end_group"] - params["first_group"]) if "end_group" in params else groups
+        height = -(-count // self.limits.grid_width)
+        width = -(-count // height)
         spans = tuple([storage.span for storage in tensors.values() if storage])
         values = pipeline.pack(groups, width, *params.values())
         if self.recording:
             launch = Launch(label, flops, pipeline, spans, values, (width, height))
             self.recording.add(launch, [*filter(None, reads.values())], [*filter(None, writes.values())])
             return
-        bind_group = self._bind_groups.get((pipeline, spans, values))
-        if bind_group is None:
-            bind_group = self._bind_groups[pipeline, spans, values] = self._bind(pipeline, spans, values)
-        self._queue([Dispatch(pipeline, bind_group, (width, height))])
+        dispatch = self._dispatches.get((pipeline, spans, values))
+        if dispatch is None:
+            launch = Launch(label, flops, pipeline, spans, values, (width, height))
+            dispatch = self._dispatches[pipeline, spans, values] = self._bind(launch)
+        self._queue((dispatch,))
 
     def flush(self) -> None:
         """Submit the launches that wait, as one pass."""
-        if not self._pending:
-            return
-        pending, self._pending = self._pending, []
-        encoder = self.device.create_command_encoder()
-        encode(encoder.begin_compute_pass(), pending)
-        self.device.queue.submit([encoder.finish()])
+        if self._pending:
+            self._submitter.submit(self._take_pending())
+
+    def hand_over(self) -> None:
+        """Return once the driver has all the work so far."""
+        self.flush()
+        self._submitter.wait()
+
+    def is_lost(self) -> bool:
+        try:
+            self.device.create_command_encoder().finish()
+        except Exception:  # each library has its own classes
+            return True
+        return False
 
     @contextmanager
     def record(self) -> Iterator[Recording]:
@@ -168,16 +190,29 @@ class Gpu:
             launch._replace(spans=tuple((homes.get(b, b), offset, size) for b, offset, size in launch.spans))
             for launch in recording.launches
         ]
-        dispatches = [Dispatch(x.pipeline, self._bind(x.pipeline, x.spans, x.params), x.grid) for x in launches]
         # An upload that the function changes and then drops starts afresh on each call. One that it keeps is state.
         dropped = [(storage, array) for owner, storage, array in recording.uploads if owner() is None]
         resets = [(storage, array) for storage, array in dropped if storage.span[0] in recording.written]
-        return Plan(launches, dispatches, kept, recording.written, resets, recording.host_effects)
+        return Plan(launches, kept, recording.written, resets, recording.host_effects)
+
+    def planned_bytes(self) -> int:
+        """What tensors hold now, and what the plans made so far will add when they run."""
+        waiting = sum(home.size for home in self._scratch if home.handle is None)
+        return self.pool.meter.current - self.pool.idle_bytes + waiting
+
+    def prepare(self, plan: Plan) -> list[Dispatch]:
+        """Give `plan` its memory and its bind groups, if it has none yet."""
+        if plan.dispatches is None:
+            self._drop_idle()
+            for home in {buffer for launch in plan.launches for buffer, _, _ in launch.spans if buffer.handle is None}:
+                self.pool.create(home)
+            plan.dispatches = [self._bind(launch) for launch in plan.launches]
+        return plan.dispatches
 
     def replay(self, plan: Plan) -> None:
         for storage, array in plan.resets:
             self.write(storage, array)
-        self._queue(plan.dispatches)
+        self._queue(self.prepare(plan))
         for effect in plan.host_effects:
             effect()
 
@@ -187,14 +222,20 @@ class Gpu:
         self._drop_idle()
         self.pool.meter.peak = self.pool.meter.current
 
-    def _queue(self, dispatches: list[Dispatch]) -> None:
-        self._pending += dispatches
-        if len(self._pending) >= MAX_PENDING:
-            self.flush()
+    def _queue(self, dispatches: Sequence[Dispatch]) -> None:
+        for dispatch in dispatches:
+            if self._pending_work + dispatch.work > self.limits.submit_work or len(self._pending) == MAX_PENDING:
+                self.flush()
+            self._pending.append(dispatch)
+            self._pending_work += dispatch.work
+
+    def _take_pending(self) -> list[Dispatch]:
+        pending, self._pending, self._pending_work = self._pending, [], 0
+        return pending
 
     def _within_limit(self, size: int) -> int:
         if size > self.limits.binding_bytes:
-            raise UserError(
+            raise OutOfMemory(
                 f"A tensor of {size / 2**20:,.0f} MiB is more than the {self.limits.binding_bytes >> 20:,} MiB "
                 f"that {self.name} can bind. Use a smaller batch or model."
             )
@@ -208,12 +249,13 @@ class Gpu:
         return buffer
 
     def _drop_idle(self) -> None:
-        self._bind_groups.clear()  # they would keep the buffers alive
+        self._dispatches.clear()  # they would keep the buffers alive
         self.pool.drop_idle()
 
-    def _bind(self, pipeline: Pipeline, spans: tuple[Span, ...], params: bytes) -> Any:
-        if max(len(self._bind_groups), len(self._uniforms)) > MAX_BIND_GROUPS:
-            self._bind_groups.clear()
+    def _bind(self, launch: Launch) -> Dispatch:
+        _, flops, pipeline, spans, params, grid = launch
+        if max(len(self._dispatches), len(self._uniforms)) > MAX_BIND_GROUPS:
+            self._dispatches.clear()
             self._uniforms.clear()
         size = -(-len(params) // 16) * 16
         if params not in self._uniforms:
@@ -224,7 +266,8 @@ class Gpu:
             {"binding": i, "resource": {"buffer": handle, "offset": offset, "size": n}}
             for i, (handle, offset, n) in enumerate(resources)
         ]
-        return self.device.create_bind_group(layout=pipeline.layout, entries=entries)
+        work = max(flops, FLOPS_PER_BYTE * sum(size for _, _, size in spans))
+        return Dispatch(pipeline, self.device.create_bind_group(layout=pipeline.layout, entries=entries), grid, work)
 
 
 def _handle(buffer: Buffer) -> Any:
@@ -233,14 +276,3 @@ def _handle(buffer: Buffer) -> Any:
             "This tensor was made inside a replayed function that failed, so it has no value. Make it again."
         )
     return buffer.handle
-
-
-def encode(compute_pass: Any, dispatches: list[Dispatch]) -> None:
-    current = None
-    for pipeline, bind_group, (width, height) in dispatches:
-        if pipeline is not current:
-            compute_pass.set_pipeline(pipeline.handle)
-            current = pipeline
-        compute_pass.set_bind_group(0, bind_group)
-        compute_pass.dispatch_workgroups(width, height)
-    compute_pass.end()

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from nanogpt_gpu.errors import OutOfMemory
+
 Format: TypeAlias = Literal["f32", "f16", "i32"]
 USAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
 MIN_IDLE_BYTES = 256 << 20
@@ -58,7 +60,13 @@ class Pool:
         return buffer
 
     def create(self, buffer: Buffer) -> Buffer:
-        buffer.handle = self.device.create_buffer(size=buffer.size, usage=USAGE)
+        try:
+            buffer.handle = self.device.create_buffer(size=buffer.size, usage=USAGE)
+        except MemoryError:
+            raise OutOfMemory(
+                f"The GPU is out of memory: with {self.meter.current / 2**20:,.0f} MiB in use here, it could not give "
+                f"{buffer.size / 2**20:,.0f} MiB more. Use a smaller batch or model, or close other programs."
+            ) from None
         buffer.meter = self.meter
         self.meter.add(buffer.size)
         return buffer

@@ -22,9 +22,10 @@ struct Params {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
-  let group = id.y * p.grid_width + id.x;
+{% set sliced = "first_group" in params %}
+  let group = id.y * p.grid_width + id.x{{ " + p.first_group" if sliced }};
   // The remainder changes nothing, but it proves a range, so the compiler drops bounds checks.
-  if (group < p.groups) { compute(group, thread % THREADS); }
+  if (group < p.{{ "end_group" if sliced else "groups" }}) { compute(group, thread % THREADS); }
 }
 
 // Rows are stored in whole octets. The elements that fill the last one are zero.

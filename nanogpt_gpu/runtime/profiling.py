@@ -3,8 +3,9 @@
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.runtime.gpu import Gpu, encode
+from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.recording import Dispatch, Plan
+from nanogpt_gpu.runtime.submitting import encode
 
 MAX_PASSES = 2048  # a query set holds 4,096 timestamps
 
@@ -13,8 +14,9 @@ def seconds_by_launch(gpu: Gpu, plan: Plan, repeats: int = 5) -> list[float]:
     """Replay `plan` with each launch in a timed pass of its own, and take the medians."""
     if "timestamp-query" not in gpu.device.features:
         raise UserError(f"{gpu.name} has no timestamp queries, so its kernels cannot be timed one by one.")
-    gpu.flush()
-    batches = [plan.dispatches[i : i + MAX_PASSES] for i in range(0, len(plan.dispatches), MAX_PASSES)]
+    dispatches = gpu.prepare(plan)
+    gpu.hand_over()
+    batches = [dispatches[i : i + MAX_PASSES] for i in range(0, len(dispatches), MAX_PASSES)]
     runs = [np.concatenate([_time(gpu, batch) for batch in batches]) for _ in range(repeats)]
     return [float(seconds) for seconds in np.median(runs, axis=0)]
 

@@ -32,6 +32,7 @@ class Dispatch(NamedTuple):
     pipeline: Pipeline
     bind_group: Any
     grid: tuple[int, int]
+    work: int  # its FLOPs, or as many as take the time of its memory traffic
 
 
 @dataclass
@@ -53,7 +54,10 @@ class Recording:
         return {buffer for buffer, storage in self.storages.items() if buffer.handle is None and storage()}
 
     def plan(self, pool: Pool, scratch: WeakSet[Buffer]) -> tuple[dict[Buffer, Buffer], dict[Buffer, Storage]]:
-        """Find a home for each intermediate, and list the storages that must outlive the recording."""
+        """Find a home for each intermediate, and list the storages that must outlive the recording.
+
+        A new home gets no memory until the plan first runs, so its cost can be known beforehand.
+        """
         kept = {}
         lifetimes: dict[Buffer, int] = {}
         for buffer, reference in self.storages.items():
@@ -67,10 +71,10 @@ class Recording:
             for buffer, _, _ in launch.spans:
                 if buffer.handle is None:
                     lifetimes[buffer] = lifetimes.get(buffer, 0) | 1 << time
-        return _share(lifetimes, pool, scratch), kept
+        return _share(lifetimes, scratch), kept
 
 
-def _share(uses: dict[Buffer, int], pool: Pool, scratch: WeakSet[Buffer]) -> dict[Buffer, Buffer]:
+def _share(uses: dict[Buffer, int], scratch: WeakSet[Buffer]) -> dict[Buffer, Buffer]:
     """Largest first, put each intermediate in the smallest scratch buffer that is free while it lives.
 
     Times are bits of an integer. No intermediate outlives a replay, so all plans share `scratch`.
@@ -81,20 +85,20 @@ def _share(uses: dict[Buffer, int], pool: Pool, scratch: WeakSet[Buffer]) -> dic
         first_use = uses[buffer] & -uses[buffer]
         lifetime = (1 << uses[buffer].bit_length()) - first_use
         free = [home for home, times in busy.items() if home.size >= buffer.size and not times & lifetime]
-        home = min(free, key=lambda home: home.size) if free else pool.create(Buffer(buffer.size))
+        home = min(free, key=lambda home: home.size) if free else Buffer(buffer.size)
         busy[home] = busy.get(home, 0) | lifetime
         homes[buffer] = home
         scratch.add(home)
     return homes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    """A recording that is ready to run, and what it keeps alive."""
+    """A recording with its buffers chosen, and what it keeps alive."""
 
     launches: list[Launch]
-    dispatches: list[Dispatch]
     storages: dict[Buffer, Storage]
     written: set[Buffer]
     resets: list[tuple[Storage, np.ndarray]]
     host_effects: list[Callable[[], None]]
+    dispatches: list[Dispatch] | None = None  # made when it first runs
