@@ -1,45 +1,69 @@
 """A tokenizer with one token for each character."""
 
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.data.tokenizers import Tokenizer
+from nanogpt_gpu.data.tokenizers.chat import END, own_template
 
 
-class CharTokenizer:
-    def __init__(self, characters: str) -> None:
+class CharTokenizer(Tokenizer):
+    def __init__(self, characters: str, special_tokens: Sequence[str] = ()) -> None:
+        """A character's id is its place in `characters`. The special tokens come after them."""
         self.characters = characters
-        codes = _code_points(characters)
+        self.special_tokens = {token: i for i, token in enumerate(special_tokens, len(characters))}
+        self.eos = self.special_tokens.get(END)
+        self.stop_ids = frozenset(() if self.eos is None else [self.eos])
+        self.chat_template = own_template(special_tokens)
+        self._spellings = [*characters, *special_tokens]
+        self._known = frozenset(characters)
+        codes = code_points(characters)
         self._id_of = np.full(codes.max() + 2, -1, np.int32)  # the last entry stands for all above
         self._id_of[codes] = np.arange(len(codes))
 
     @classmethod
-    def fit(cls, text: str) -> "CharTokenizer":
-        return cls("".join(sorted(set(text))))
+    def fit(cls, text: str, special_tokens: Sequence[str] = ()) -> Self:
+        return cls("".join(sorted(set(text))), special_tokens)
+
+    @classmethod
+    def from_json(cls, description: Mapping[str, Any]) -> Self:
+        return cls(description["characters"], description.get("special_tokens", ()))
+
+    def to_json(self) -> dict[str, Any]:
+        special = {"special_tokens": list(self.special_tokens)} if self.special_tokens else {}
+        return {"type": "char", "characters": self.characters, **special}
 
     @property
     def vocab_size(self) -> int:
-        return len(self.characters)
+        return len(self._spellings)
 
-    def encode(self, text: str) -> list[int]:
-        return list(map(int, self.encode_array(text)))
+    def unknown(self, characters: Iterable[str]) -> list[str]:
+        return [character for character in characters if not self._known.issuperset(self._respelt(character))]
 
     def encode_array(self, text: str) -> np.ndarray:
-        codes = _code_points(text)
-        ids = self._id_of.take(codes, mode="clip")
+        ids = self._id_of.take(code_points(text), mode="clip")
         if ids.min(initial=0) < 0:
-            unknown = [chr(code) for code in np.unique(codes[ids < 0])]
-            shown = ", ".join(map(repr, unknown[:10])) + (f" and {len(unknown) - 10} more" if len(unknown) > 10 else "")
-            raise UserError(f"The model has no token for {shown}: its training text had none. Leave them out.")
+            text = unicodedata.normalize("NFC", text)
+            self._refuse_unknown(text)
+            ids = self._id_of.take(code_points("".join(map(self._respelt, text))))
         return ids
 
+    def _refuse_unknown(self, text: str) -> None:
+        if not self._known.issuperset(text):
+            super()._refuse_unknown(unicodedata.normalize("NFC", text))
+
+    def _respelt(self, character: str) -> str:
+        """A vocabulary may hold é as one character, or as e and an accent."""
+        return character if character in self._known else unicodedata.normalize("NFD", character)
+
     def decode(self, ids: Iterable[int]) -> str:
-        ids = list(map(int, ids))
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise UserError(f"Token ids run from 0 to {self.vocab_size - 1}, not from {min(ids)} to {max(ids)}.")
-        return "".join([self.characters[i] for i in ids])
+        return "".join([self._spellings[i] for i in self._checked(ids)])
 
 
-def _code_points(text: str) -> np.ndarray:
+def code_points(text: str) -> np.ndarray:
+    if text.isascii():  # a quarter of the memory to pass over
+        return np.frombuffer(text.encode(), np.uint8)
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
