@@ -4,16 +4,25 @@ While a tape is open, each op appends its outputs, its inputs and a backward fun
 walks that list from the end, and keeps a map from each tensor to the gradient gathered for it so far.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.tensors import I32, Tensor
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor, ...])
+Arguments = ParamSpec("Arguments")
+Receiver: TypeAlias = Callable[[Tensor, Tensor], None]  # takes a source and its gradient
+
+ASSIGNED = "A tensor was assigned after the tape recorded it. Call gradient() before assign()."
+UNREPEATABLE = (
+    "A checkpointed function runs twice, so it may not assign to a tensor or draw a new dropout mask. "
+    "Give dropout an `ops.Dropout(rate, seed, site)` in place of a rate."
+)
 
 _open_tapes: ContextVar[tuple["Tape", ...]] = ContextVar("open_tapes", default=())
 
@@ -61,7 +70,7 @@ def record(result: Outputs, inputs: Sequence[object], backward: Backward, consul
     `consulted` is whatever else the backward function reads, which must not change in the meantime.
     """
     for tape in _open_tapes.get():
-        outputs: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
+        outputs = _listed(result)
         versions = {x: x.version for x in (*inputs, *outputs, *consulted) if isinstance(x, Tensor)}
         tape.entries.append(Entry(outputs, inputs, backward, versions))
     return result
@@ -98,45 +107,56 @@ class Tape:
     ) -> list[Tensor]:
         """The gradient of `(target * upstream).sum()` for each source, written to `into` if that is given."""
         sources = self._check(target, sources, upstream)
-        token = _open_tapes.set(())  # the backward pass is not itself recorded
-        try:
+        with _only_open():  # the backward pass is not itself recorded
             dtarget = _in_format_of(target, 1 if upstream is None else upstream)
-            gathered = self._walk_back(target, dtarget, set(sources), dict(zip(sources, into or (), strict=False)))
+            gathered = {target: dtarget}
+            self._walk_back(gathered, set(sources), dict(zip(sources, into or (), strict=False)))
             gradients = [gathered[x] if x in gathered else x.filled(0) for x in sources]
             for destination, gradient in zip(into or (), gradients, strict=False):
                 if gradient is not destination:
                     destination.assign(gradient)
             gradients = list(into) if into else _unshared(gradients, dtarget)
-        finally:
-            _open_tapes.reset(token)
         record_gradients(gradients, (target, upstream))
         return gradients
 
+    def pass_gradients(self, target: Tensor, sources: Iterable[Tensor], upstream: Tensor, to: Receiver) -> None:
+        """Like `gradient`, but each goes `to` the caller as soon as it is whole, and none is kept."""
+        sources = self._check(target, sources, upstream)
+        with _only_open():
+            self._walk_back({target: _in_format_of(target, upstream)}, set(sources), {}, to)
+
     def _walk_back(
-        self, target: Tensor, upstream: Tensor, sources: set[Tensor], destinations: dict[Tensor, Tensor]
-    ) -> dict[Tensor, Tensor]:
+        self,
+        gathered: dict[Tensor, Tensor],
+        sources: set[Tensor],
+        destinations: dict[Tensor, Tensor],
+        receiver: Receiver | None = None,
+    ) -> None:
+        """Carry the gradients in `gathered` back to `sources`."""
         # Forwards first: only what depends on a source needs a gradient.
-        wanted, path = set(sources), []
+        wanted, unused, path = set(sources), set(sources), []
         for entry in self.entries:
             if used := [x for x in entry.inputs if isinstance(x, Tensor) and x in wanted]:
                 wanted.update(y for y in entry.outputs if y.dtype != I32)
-                # A source's first use is the last to add to its gradient, so that one writes the destination.
-                path.append((entry, {x: destinations.pop(x) for x in used if x in destinations}))
+                # A source's first use is the last to add to its gradient.
+                path.append((entry, [x for x in dict.fromkeys(used) if x in unused]))
+                unused.difference_update(used)
 
-        gathered = {target: upstream}
-        for entry, final_places in reversed(path):
-            if not any(y in gathered for y in entry.outputs):
-                continue
-            if any(x.version != version for x, version in entry.versions.items()):
-                raise UserError("A tensor was assigned after the tape recorded it. Call gradient() before assign().")
-            dys = [gathered[y] if y in gathered else y.filled(0) for y in entry.outputs]
-            for y in set(entry.outputs) - sources:
-                gathered.pop(y, None)  # frees its buffer once this op is done
-            dxs = entry.backward(dys[0] if len(dys) == 1 else tuple(dys), Needs(wanted, gathered, final_places))
-            for x, dx in zip(entry.inputs, dxs, strict=True):
-                if dx is not None and isinstance(x, Tensor) and x in wanted:
-                    gathered[x] = gathered[x] + dx if x in gathered else dx
-        return gathered
+        for entry, finished in reversed(path):
+            if any(y in gathered for y in entry.outputs):
+                if any(x.version != version for x, version in entry.versions.items()):
+                    raise UserError(ASSIGNED)
+                dys = [gathered[y] if y in gathered else y.filled(0) for y in entry.outputs]
+                for y in set(entry.outputs) - sources:
+                    gathered.pop(y, None)  # frees its buffer once this op is done
+                needs = Needs(wanted, gathered, {x: destinations[x] for x in finished if x in destinations})
+                dxs = entry.backward(dys[0] if len(dys) == 1 else tuple(dys), needs)
+                for x, dx in zip(entry.inputs, dxs, strict=True):
+                    if dx is not None and isinstance(x, Tensor) and x in wanted:
+                        gathered[x] = gathered[x] + dx if x in gathered else dx
+            for x in finished:
+                if receiver and x in gathered:
+                    receiver(x, gathered.pop(x))
 
     def _check(self, target: Tensor, sources: Iterable[Tensor], upstream: Tensor | None) -> list[Tensor]:
         if isinstance(sources, Tensor):
@@ -151,6 +171,50 @@ class Tape:
         if upstream is not None and upstream.shape != target.shape:
             raise UserError(f"gradient: upstream has shape {upstream.shape}, and the target {target.shape}.")
         return sources
+
+
+def checkpoint(function: Callable[Arguments, Outputs]) -> Callable[Arguments, Outputs]:
+    """`function`, with its intermediates made again in the backward pass, and not kept until then."""
+
+    def taped(*args: Any, **kwargs: Any) -> tuple[Tape, Outputs, list[Tensor]]:
+        with _only_open(tape := Tape()):
+            result = function(*args, **kwargs)
+        made = {y for entry in tape.entries for y in entry.outputs}
+        return tape, result, [y for y in dict.fromkeys(_listed(result)) if y in made]
+
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outputs:
+        if not is_taping():
+            return function(*args, **kwargs)
+        tape, result, outputs = taped(*args, **kwargs)
+        if any(x.version != version for entry in tape.entries for x, version in entry.versions.items()):
+            raise UserError(UNREPEATABLE)
+        # Its inputs are all that it read and did not make, such as the weights that it closes over.
+        made = {y for entry in tape.entries for y in entry.outputs}
+        inputs = list({x: None for entry in tape.entries for x in entry.versions if x not in made})
+
+        def backward(dy: Tensor | tuple[Tensor, ...], needs: Needs) -> Gradients:
+            again, _, remade = taped(*args, **kwargs)
+            needs.gathered.update(zip(remade, _listed(dy), strict=True))
+            again._walk_back(needs.gathered, {x for x in inputs if x in needs}, needs.destinations)
+            return [None] * len(inputs)  # they are in `gathered` already
+
+        record(tuple(outputs), inputs, backward)
+        return result
+
+    return run
+
+
+@contextmanager
+def _only_open(*tapes: Tape) -> Iterator[None]:
+    token = _open_tapes.set(tapes)
+    try:
+        yield
+    finally:
+        _open_tapes.reset(token)
+
+
+def _listed(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _unshared(gradients: list[Tensor], upstream: Tensor) -> list[Tensor]:

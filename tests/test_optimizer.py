@@ -18,7 +18,7 @@ from support import (
 )
 
 import nanogpt_gpu as ng
-from nanogpt_gpu.optim import Optimizer, Schedule, Setting, control
+from nanogpt_gpu.optim import Optimizer, Schedule, Setting, control, muon
 from nanogpt_gpu.training.step import Recipe, Trainer
 from nanogpt_gpu.weights import Weights
 
@@ -149,3 +149,26 @@ def test_the_schedule_warms_up_holds_and_decays_but_wastes_no_step():
     shares = list(map(Schedule(steps=10, warmup=4, decay_share=0.5), range(10)))
     assert shares == pytest.approx([0.25, 0.5, 0.75, 1, 1, 1, 0.8, 0.6, 0.4, 0.2], rel=1e-12)  # float64's rounding
     assert Schedule(steps=1, warmup=0)(0) == 1
+
+
+@rules
+def test_a_frozen_weight_has_no_state_and_its_neighbours_learn_as_before(rule, device):
+    learning = ["wide", "square"]
+    settings = dict.fromkeys(learning, Setting(RATE, DECAY, rule))
+    optimizer = Optimizer(Weights(START, device, False), settings, grad_clip=0)
+    assert list(optimizer.gradients) == learning
+    assert not any("tall" in name for name in optimizer.state)
+    after = step(optimizer, {name: draw(1)[name] for name in learning})
+    expected = step(optimizer_on(device, rule, grad_clip=0), draw(1))
+    assert_array_equal(after["tall"], START["tall"])
+    for name in learning:
+        assert relative_error(after[name] - START[name], expected[name] - START[name]) < F32_MODEL
+
+
+def test_muon_in_several_stacks_gives_the_update_of_one(gpu, monkeypatch):
+    expected = step(optimizer_on(gpu, "muon"), draw(1))
+    monkeypatch.setattr(muon, "LARGEST_STACK", 2 * 16 * 56)
+    optimizer = optimizer_on(gpu, "muon")
+    assert len(optimizer.rules) == 2
+    for name, after in step(optimizer, draw(1)).items():
+        assert relative_error(after - START[name], expected[name] - START[name]) < F32_MODEL

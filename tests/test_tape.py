@@ -1,12 +1,15 @@
 """The tape, and gradcheck, which checks it."""
 
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support import F32_OP, relative_error
 
 import nanogpt_gpu as ng
 from nanogpt_gpu import ops, registry
-from nanogpt_gpu.tape import record
+from nanogpt_gpu.tape import checkpoint, record
 
 # Small whole numbers, whose sums and products are exact in f32.
 X, W = np.arange(6.0).reshape(2, 3) - 2, np.arange(9.0).reshape(3, 3) - 4
@@ -177,3 +180,29 @@ def test_gradcheck_holds_a_dropout_mask_still(device):
 
     ng.gradcheck(drop, [np.ones((4, 9))], elements=2)
     assert len(masks) == 1
+
+
+def test_a_checkpoint_gives_the_same_gradients_and_keeps_no_intermediate(device, rng):
+    x, up, down = (ng.tensor(rng.standard_normal(shape)) for shape in ((5, 6), (6, 9), (9, 6)))
+    mask, hiddens = ops.Dropout(0.3, ng.tensor([1, 2])), []
+
+    def block(x):
+        hidden = ops.dropout(ops.tanh(x @ up), mask)
+        hiddens.append(weakref.ref(hidden))
+        return x + hidden @ down, x
+
+    def gradients(f):
+        with ng.Tape() as tape:
+            y, same = f(f(x)[0])
+            loss = (y * same).sum() + up.sum()
+        return sum(hidden() is not None for hidden in hiddens), tape.gradient(loss, [x, up, down])
+
+    (kept, actual), (kept_plainly, expected) = gradients(checkpoint(block)), gradients(block)
+    assert (kept, kept_plainly) == (0, 2)
+    for a, b in zip(actual, expected, strict=True):
+        assert relative_error(a, b) < F32_OP  # only the order of the sums differs
+
+
+def test_a_checkpoint_refuses_a_mask_that_it_could_not_draw_again(cpu):
+    with ng.Tape(), pytest.raises(ng.UserError, match=r"ops\.Dropout"):
+        checkpoint(lambda x: ops.dropout(x, 0.5))(ng.tensor([1.0, 2.0]))

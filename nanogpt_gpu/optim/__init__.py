@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
+from nanogpt_gpu.optim.accumulating import accumulate
 from nanogpt_gpu.optim.adamw import AdamW
 from nanogpt_gpu.optim.control import Control
-from nanogpt_gpu.optim.muon import Muon
+from nanogpt_gpu.optim.muon import Muon, stacks
 from nanogpt_gpu.optim.segment import Segment, Setting
 from nanogpt_gpu.tape import Tape
 from nanogpt_gpu.tensors import Tensor
-from nanogpt_gpu.weights import Weights
+from nanogpt_gpu.weights import CHUNK, Bank, Weights
 
 __all__ = ["Optimizer", "Schedule", "Setting"]
 
@@ -37,23 +38,52 @@ class Optimizer:
         grad_clip: float = 1.0,
         loss_scale: float | None = None,
     ) -> None:
-        """`loss_scale` is where a dynamic scale starts; None leaves the loss unscaled, which suits f32."""
+        """A weight without a setting is frozen: it gets no gradient and no state.
+
+        `loss_scale` is where a dynamic scale starts; None leaves the loss unscaled, which suits f32.
+        """
         self.weights = weights
-        self.flat_gradients = [bank.values.filled(0.0) for bank in weights.banks]
+        self.flat_gradients: list[Tensor] = []
         self.gradients: dict[str, Tensor] = {}
         self.rules: list[AdamW | Muon] = []
-        for bank, flat in zip(weights.banks, self.flat_gradients, strict=True):
-            self.gradients |= bank.views(flat)
-            for rule, names in groupby(bank.shapes, key=lambda name: settings[name].rule):
-                segment = Segment.of(bank, flat, {name: settings[name] for name in names})
-                self.rules.append(Muon(segment) if rule == "muon" else AdamW(segment, betas))
+        for bank in weights.banks:
+            for learns, names in groupby(bank.shapes, key=settings.__contains__):
+                if learns:
+                    self._add_neighbours(bank, {name: settings[name] for name in names}, betas)
         self.control = Control(self.flat_gradients, betas, grad_clip, loss_scale)
+
+    def _add_neighbours(self, bank: Bank, settings: Mapping[str, Setting], betas: tuple[float, float]) -> None:
+        flat = bank.values.new((sum(len(bank.chunks[name]) for name in settings), CHUNK))
+        flat.assign(0.0)
+        self.flat_gradients.append(flat)
+        start = 0
+        for rule, run_of_names in groupby(settings, key=lambda name: settings[name].rule):
+            shapes = {name: bank.shapes[name] for name in run_of_names}
+            for names in stacks(shapes) if rule == "muon" else [list(shapes)]:
+                chunks = sum(len(bank.chunks[name]) for name in names)
+                segment = Segment.of(bank, {n: settings[n] for n in names}, flat.view((chunks, CHUNK), start * CHUNK))
+                self.gradients |= segment.views(segment.gradients)
+                self.rules.append(Muon(segment) if rule == "muon" else AdamW(segment, betas))
+                start += chunks
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """All that the next step depends on, apart from the weights."""
+        return self.control.state | {name: x for rule in self.rules for name, x in rule.state.items()}
 
     def step(self, tape: Tape, loss: Tensor, rate: Tensor) -> None:
         """Move the weights down the gradient of `loss`, at `rate` times each one's learning rate."""
-        into = [self.gradients[name] for name in self.weights]
-        tape.gradient(loss, list(self.weights.values()), upstream=self.control.loss_scale, into=into)
+        self.gather(tape, loss)
         self.apply(loss, rate)
+
+    def gather(self, tape: Tape, loss: Tensor, *, add: bool = False) -> None:
+        """Put the gradient of the scaled `loss` in `gradients`, or `add` it to what they hold."""
+        sources, into = [self.weights[name] for name in self.gradients], list(self.gradients.values())
+        if not add:
+            tape.gradient(loss, sources, upstream=self.control.loss_scale, into=into)
+            return
+        totals = dict(zip(sources, into, strict=True))
+        tape.pass_gradients(loss, sources, self.control.loss_scale, to=lambda x, dx: accumulate(totals[x], dx))
 
     def apply(self, loss: Tensor, rate: Tensor) -> None:
         """Update from what `gradients` holds, or skip the step if any of that is not finite."""

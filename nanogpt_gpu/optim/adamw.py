@@ -15,6 +15,7 @@ class AdamW:
     def __init__(self, segment: Segment, betas: tuple[float, float]) -> None:
         self.segment, self.betas = segment, betas
         self.mean, self.square = segment.values.filled(0.0), segment.values.filled(0.0)
+        self.state = segment.views(self.mean, "mean.") | segment.views(self.square, "square.")
 
     def update(self, orders: Tensor) -> None:
         s = self.segment

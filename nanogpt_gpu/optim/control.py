@@ -41,6 +41,10 @@ class Control:
         self.log = tensor(np.zeros((LOG_LENGTH, 4)), device=device)
         self._squares = tensor(np.zeros((len(gradients), PARTIAL_SUMS)), device=device)
 
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return {"loss_scale": self.loss_scale, "orders": self.orders, "counters": self.counters}
+
     def decide(self, loss: Tensor, rate: Tensor) -> None:
         for i, flat in enumerate(self.gradients):
             run("SumSquares", self._squares.view((PARTIAL_SUMS,), i * PARTIAL_SUMS), flat, self.loss_scale)

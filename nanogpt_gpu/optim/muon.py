@@ -4,7 +4,8 @@ All of a segment's matrices go through those steps as one batch. Each is laid on
 padded with zeros to the largest, which changes no result and makes the whole update 18 launches.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -23,18 +24,35 @@ MOMENTUM = 0.95
 A, B, C = 3.4445, -4.775, 2.0315
 ROUNDS = 5
 BLOCKS_PER_THREAD = 4
+LARGEST_STACK = 28 << 20  # elements: enough to fill a large GPU, and in f32 within the smallest binding limit
+
+
+def stacks(shapes: Mapping[str, Shape]) -> Iterator[list[str]]:
+    """The matrices in order, cut into the groups that each make a segment."""
+    names: list[str] = []
+    for name in shapes:
+        if names and math.prod(_stack_shape([shapes[n] for n in (*names, name)])) > LARGEST_STACK:
+            yield names
+            names = []
+        names.append(name)
+    yield names
+
+
+def _stack_shape(shapes: Sequence[Shape]) -> Shape:
+    return len(shapes), padded(max(map(min, shapes))), padded(max(map(max, shapes)))
 
 
 class Muon:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.momentum = segment.values.filled(0.0)
-        table = [[chunks.start, len(chunks), *shape] for chunks, shape in segment.places]
+        self.state = segment.views(self.momentum, "momentum.")
+        table = [[chunks.start, len(chunks), *shape] for chunks, shape in segment.places.values()]
         self.table = tensor(table, device=segment.values.device)
 
     def update(self, orders: Tensor) -> None:
-        s = self.segment
-        run("Muon", (), s.values, s.packed, self.momentum, s.gradients, s.rates, self.table, orders, places=s.places)
+        s, places = self.segment, list(self.segment.places.values())
+        run("Muon", (), s.values, s.packed, self.momentum, s.gradients, s.rates, self.table, orders, places=places)
         s.values.mark_changed()
 
 
@@ -89,8 +107,8 @@ def _muon_wgsl(
         label="Muon momentum", layout=layout,
     )  # fmt: skip
 
-    short, long = (padded(max(side(shape) for _, shape in places)) for side in (min, max))
-    x = values.new((len(places), short, long), packed_f16=packed is not None)
+    x = values.new(_stack_shape([shape for _, shape in places]), packed_f16=packed is not None)
+    _, short, long = x.shape
     groups_each = ceil_div(short * long // 16, THREADS * BLOCKS_PER_THREAD)
     params = {"short": short, "long": long, "groups_each": groups_each}
     launch(

@@ -25,17 +25,21 @@ class Segment:
     packed: Tensor | None
     gradients: Tensor
     rates: Tensor  # (chunks, 2): the learning rate and the weight decay
-    places: list[tuple[range, Shape]]  # each weight's chunks and shape
+    places: dict[str, tuple[range, Shape]]  # each weight's chunks and shape
 
     @classmethod
-    def of(cls, bank: Bank, gradients: Tensor, settings: Mapping[str, Setting]) -> "Segment":
+    def of(cls, bank: Bank, settings: Mapping[str, Setting], gradients: Tensor) -> "Segment":
         spans = [bank.chunks[name] for name in settings]
-        first, shape = spans[0].start, (spans[-1].stop - spans[0].start, CHUNK)
+        first = spans[0].start
         rates = [[float(s.learning_rate), float(s.weight_decay)] for s in settings.values()]
         return cls(
-            bank.values.view(shape, first * CHUNK),
-            None if bank.packed is None else bank.packed.view(shape, first * CHUNK),
-            gradients.view(shape, first * CHUNK),
+            bank.values.view(gradients.shape, first * CHUNK),
+            None if bank.packed is None else bank.packed.view(gradients.shape, first * CHUNK),
+            gradients,
             tensor(np.repeat(rates, [len(span) for span in spans], axis=0), device=gradients.device),
-            [(range(s.start - first, s.stop - first), bank.shapes[n]) for n, s in zip(settings, spans, strict=True)],
+            {n: (range(s.start - first, s.stop - first), bank.shapes[n]) for n, s in zip(settings, spans, strict=True)},
         )
+
+    def views(self, flat: Tensor, prefix: str = "") -> dict[str, Tensor]:
+        """Each weight's part of a tensor that is laid out as this segment."""
+        return {prefix + name: flat.view(shape, chunks.start * CHUNK) for name, (chunks, shape) in self.places.items()}
