@@ -9,55 +9,82 @@ from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.ops.softmax import softmax_numpy
 from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
-from nanogpt_gpu.tensors import I32, Tensor, empty, padded
+from nanogpt_gpu.tensors import I32, Tensor, empty
 
 PROGRAM = Program("ops/sampling.wgsl", exceptions={"seed": "uniform"})
+LOADS_IN_FLIGHT = 4
+NO_TOKEN = -1
 
 
-def sample(logits: Tensor, seed: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+def sample(
+    logits: Tensor,
+    seed: Tensor,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    *,
+    vocab_size: int | None = None,
+) -> Tensor:
     """One token id for each row: (..., V) gives (..., 1). `seed` holds the integers (seed, step).
 
     Only the `top_k` likeliest tokens (0: all) can be drawn, and of those the fewest that hold `top_p`
     of the probability. Tokens that tie with the last one stay in. A `temperature` of 0 takes the likeliest.
+    Logits from `vocab_size` on are padding. A row whose largest logit is not finite gives -1.
     """
     require_floats("sample", logits)
     check_sampling(temperature, top_k, top_p)
+    if vocab_size is not None:
+        check_count("vocab_size", vocab_size, 1)
+    choices = min(int(vocab_size or logits.width), logits.width)
     tokens = empty((*logits.shape[:-1], 1), logits.device, I32)
-    if temperature == 0 or top_k >= logits.width:
-        top_k = 0
+    top_k = 0 if temperature == 0 or top_k >= choices else int(top_k)
     top_p = 1.0 if temperature == 0 else float(top_p)
-    return run("Sample", tokens, logits, seed, temperature=float(temperature), top_k=top_k, top_p=top_p)
+    return run(
+        "Sample", tokens, logits, seed, temperature=float(temperature), top_k=top_k, top_p=top_p, choices=choices
+    )
 
 
 def check_sampling(temperature: float, top_k: int, top_p: float) -> None:
     if not 0 <= temperature < float("inf"):
         raise UserError(f"temperature must be 0 or more, not {temperature}.")
-    if top_k < 0:
-        raise UserError(f"top_k must be 0 (off) or more, not {top_k}.")
+    check_count("top_k", top_k, 0)
     if not 0 < top_p <= 1:
         raise UserError(f"top_p must be above 0 and at most 1, not {top_p}.")
 
 
+def check_count(name: str, count: int, least: int, most: int | None = None) -> None:
+    if not isinstance(count, int | np.integer) or count < least or (most is not None and count > most):
+        allowed = f"of {least} or more" if most is None else f"from {least} to {most:,}"
+        raise UserError(f"{name} must be a whole number {allowed}, not {count!r}.")
+
+
 @kernel("Sample", "cpu")
-def _sample_numpy(logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float) -> np.ndarray:
-    x = logits.reshape(-1, logits.shape[-1])
+def _sample_numpy(
+    logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float, choices: int
+) -> np.ndarray:
+    x = logits.reshape(-1, logits.shape[-1])[:, :choices]
+    sound = np.isfinite(x.max(-1))
     if top_k:
         x = np.where(x >= np.partition(x, -top_k)[:, -top_k, None], x, -np.inf)
     if top_p < 1:
         ranked = np.sort(x)[:, ::-1]
-        short = softmax_numpy(ranked / temperature).cumsum(-1)[:, :-1] < top_p
+        short = softmax_numpy(ranked / temperature).cumsum(-1, np.float64)[:, :-1] < top_p
         x = np.where(x >= np.take_along_axis(ranked, short.sum(-1, keepdims=True), -1), x, -np.inf)
-    # The largest logit after adding Gumbel noise is a draw from the softmax.
-    uniform = ((random_bits(seed, 0, x.size).reshape(x.shape) >> 9) + 0.5) / 2**23
-    return np.asarray((x - temperature * np.log(-np.log(uniform))).argmax(-1))
+    if temperature:  # the largest logit after adding Gumbel noise is a draw from the softmax
+        uniform = ((random_bits(seed, 0, x.size).reshape(x.shape) >> 9) + 0.5) / 2**23
+        x = x - temperature * np.log(-np.log(uniform))
+    return np.where(sound, x.argmax(-1), NO_TOKEN)
 
 
 @kernel("Sample", "webgpu")
-def _sample_wgsl(tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float) -> None:
-    quads = padded(x.width) // 4
-    threads = min(THREADS, max(32, power_of_two(quads)))
-    params = {"width": x.width, "site": 0, "temperature": temperature, "top_k": float(top_k), "top_p": top_p}
+def _sample_wgsl(
+    tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float, choices: int
+) -> None:
+    quads = ceil_div(choices, 4)
+    threads = THREADS if top_k or top_p < 1 else min(THREADS, max(32, power_of_two(quads)))  # a cut-off has 256 bins
+    params = {"width": x.width, "choices": choices, "site": 0, "temperature": temperature}
     launch(
-        PROGRAM, x.rows, {"x": x, "seed": seed}, {"tokens": tokens}, params, label="Sample",
-        threads=threads, layout=RowLayout(threads, ceil_div(quads, threads)), by_count=top_k > 0, by_mass=top_p < 1,
+        PROGRAM, x.rows, {"x": x, "seed": seed}, {"tokens": tokens}, {**params, "top_k": top_k, "top_p": top_p},
+        label="Sample", threads=threads, layout=RowLayout(threads, min(LOADS_IN_FLIGHT, ceil_div(quads, threads))),
+        by_count=top_k > 0, by_mass=top_p < 1,
     )  # fmt: skip
