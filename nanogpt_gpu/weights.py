@@ -29,7 +29,14 @@ class Bank:
 class Weights(Mapping[str, Tensor]):
     """f32 tensors by name. With `packed_f16`, each also has the packed copy that products read."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], device: Device, packed_f16: bool) -> None:
+    def __init__(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        device: Device,
+        packed_f16: bool,
+        shapes: Mapping[str, Shape] | None = None,
+    ) -> None:
+        arrays = {name: arrays[name] for name in shapes or arrays}
         self.banks = [_bank(shapes, device, packed_f16) for shapes in _partition(arrays, device)]
         views: dict[str, Tensor] = {}
         for bank in self.banks:

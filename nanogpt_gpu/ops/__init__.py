@@ -13,7 +13,8 @@ from nanogpt_gpu.ops.pack16 import pack16, unpack16
 from nanogpt_gpu.ops.qkv import qkv
 from nanogpt_gpu.ops.reduction import reduce_max, reduce_mean, reduce_sum
 from nanogpt_gpu.ops.rms_norm import layer_norm, rms_norm, rms_norm_grad
-from nanogpt_gpu.ops.rope import RopeCache, rope, rope_qk
+from nanogpt_gpu.ops.rope import rope, rope_qk
+from nanogpt_gpu.ops.rope_cache import RopeCache
 from nanogpt_gpu.ops.sampling import sample
 from nanogpt_gpu.ops.shapes import broadcast_to, concat, index, repeat, reshape, transpose
 from nanogpt_gpu.ops.softmax import softmax

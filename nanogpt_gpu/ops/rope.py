@@ -7,34 +7,14 @@ import numpy as np
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
 from nanogpt_gpu.ops.rms_norm import row_mean
+from nanogpt_gpu.ops.rope_cache import RopeCache
 from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
-from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.programs import Program
 from nanogpt_gpu.tape import Gradients, Needs, record
-from nanogpt_gpu.tensors import Tensor, tensor
+from nanogpt_gpu.tensors import Tensor
 
 PROGRAM = Program("ops/rope.wgsl", exceptions={"scales": "scalar", "scales_out": "scalar", "past": "uniform"})
-
-
-class RopeCache:
-    """The cosine and sine of each pair's angle at each position, computed once, in float64."""
-
-    def __init__(self, rotary_dim: int, length: int, theta: float = 10000.0) -> None:
-        if rotary_dim < 2 or rotary_dim % 2:
-            raise UserError(f"RopeCache: rotary_dim must be even and positive, not {rotary_dim}.")
-        if length < 1 or theta <= 0:
-            raise UserError(f"RopeCache: length and theta must be positive, not {length} and {theta}.")
-        self.rotary_dim, self.length = rotary_dim, length
-        angles = np.outer(np.arange(length), float(theta) ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
-        self.turns = np.exp(1j * angles)  # (length, pairs): cos + i sin
-        self._tables: dict[Device, Tensor] = {}
-
-    def table(self, device: Device) -> Tensor:
-        """(length, rotary_dim): cos, sin, cos, sin, ..."""
-        if device not in self._tables:
-            self._tables[device] = tensor(self.turns.view(np.float64), device=device)
-        return self._tables[device]
 
 
 @dataclass(frozen=True)
@@ -139,7 +119,7 @@ def _rope_numpy(
     else:
         positions = positions.reshape(len(q), *[1] * (q.ndim - 3), -1)
     # A pair is a complex number, and rotating it is one multiplication.
-    turns = how.cache.turns[positions].astype(np.result_type(q, np.complex64))
+    turns = how.cache.turns(positions).astype(np.result_type(q, np.complex64))
     turns = turns.conj() if how.backward else turns
     pairs = how.cache.rotary_dim // 2
 

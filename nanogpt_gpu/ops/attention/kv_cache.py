@@ -4,7 +4,8 @@ import numpy as np
 
 from nanogpt_gpu.ops.arguments import mismatch, require_ids
 from nanogpt_gpu.ops.attention import attention, check_heads
-from nanogpt_gpu.ops.rope import RopeCache, rope_qk
+from nanogpt_gpu.ops.rope import rope_qk
+from nanogpt_gpu.ops.rope_cache import RopeCache
 from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.registry import ceil_div, fault_of, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.devices import Device
