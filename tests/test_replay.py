@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import nanogpt_gpu as ng
 from nanogpt_gpu import ops
-from nanogpt_gpu.runtime import submitting
+from nanogpt_gpu.runtime.recording import encode
 
 ROWS = np.arange(15.0).reshape(3, 5)
 
@@ -250,22 +250,9 @@ def test_no_submit_passes_the_work_limit_and_a_long_launch_is_cut_up(gpu, rng, m
     a, b = (ng.tensor(rng.standard_normal((256, 256))) for _ in range(2))
     expected, limit, submits = (a @ b @ b).numpy(), 2 * 256**3 // 3, []
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits, submit_work=limit))
-    monkeypatch.setattr(submitting, "encode", lambda *x, encode=submitting.encode: (submits.append(x[1]), encode(*x)))
+    monkeypatch.setattr("nanogpt_gpu.runtime.gpu.encode", lambda *x: (submits.append(x[1]), encode(*x)))
     for f in (lambda a: a @ b @ b, ng.replay(lambda a: a @ b @ b)):
         submits.clear()
         assert_array_equal(f(a), expected)
         assert len(submits) >= 6
         assert max(sum(dispatch.work for dispatch in dispatches) for dispatches in submits) <= limit
-
-
-def test_writes_stay_in_order_with_submits_on_the_other_thread(gpu):
-    total = ng.tensor(0.0)
-
-    def add_often(x):
-        for _ in range(submitting.WORTH_A_THREAD):
-            total.assign(total + x)
-
-    replayed = ng.replay(add_often)
-    for x in range(20):
-        replayed(np.float32(x)[...])
-    assert total.item() == submitting.WORTH_A_THREAD * sum(range(20))

@@ -7,7 +7,7 @@ from typing import Any
 from nanogpt_gpu.runtime.adapters import Adapter, MatrixUnit, best_first, silenced_drivers
 
 FEATURES = ("chromium-experimental-subgroup-matrix", "shader-f16", "subgroups")
-THREAD_SAFETY = "implicit-device-synchronization"  # other threads compile and submit
+THREAD_SAFETY = "implicit-device-synchronization"  # since other threads compile
 TOGGLES = (
     "allow_unsafe_apis",
     "vulkan_enable_f16_on_nvidia",

@@ -12,8 +12,7 @@ from nanogpt_gpu.errors import OutOfMemory, UserError
 from nanogpt_gpu.runtime.adapters import Adapter, silenced_drivers
 from nanogpt_gpu.runtime.memory import Buffer, Format, Pool, Span, Storage
 from nanogpt_gpu.runtime.programs import Binding, Compiler, Pipeline, Program
-from nanogpt_gpu.runtime.recording import Dispatch, Launch, Plan, Recording
-from nanogpt_gpu.runtime.submitting import Submitter
+from nanogpt_gpu.runtime.recording import Dispatch, Launch, Plan, Recording, encode
 
 MAX_PENDING = 256  # launches that wait before the GPU is set to work
 MAX_BIND_GROUPS = 8192
@@ -50,7 +49,6 @@ class Gpu:
         self.pool = Pool(self.device, self.limits.binding_bytes)
         self.compiler = Compiler(self.device)
         self.recording: Recording | None = None
-        self._submitter = Submitter(self.device)
         self._pending: list[Dispatch] = []
         self._pending_work = 0
         self._pipelines: dict[tuple[Any, ...], Pipeline] = {}
@@ -79,7 +77,7 @@ class Gpu:
     def write(self, storage: Storage, array: np.ndarray) -> None:
         self.flush()  # a write is ordered against submits, not against launches that still wait
         buffer, offset, _ = storage.span
-        self._submitter.write(buffer.handle, offset, array)
+        self.device.queue.write_buffer(buffer.handle, offset, array)
 
     def read(self, storage: Storage) -> memoryview:
         return self.read_later(storage)()
@@ -93,11 +91,11 @@ class Gpu:
             )
         buffer, offset, size = storage.span
         source, staging = _handle(buffer), self.device.create_buffer(size=size + 16, usage="COPY_DST|MAP_READ")
-        encoder = self._submitter.encoder_with(self._take_pending())
+        encoder = self._encode_pending()
         encoder.copy_buffer_to_buffer(source, offset, staging, 0, size)
         encoder.copy_buffer_to_buffer(self.fault.span[0].handle, 0, staging, size, 16)
         encoder.clear_buffer(self.fault.span[0].handle)
-        self._submitter.submit_now(encoder)
+        self.device.queue.submit([encoder.finish()])
         mapping = staging.map_async("READ")
 
         def wait() -> memoryview:
@@ -160,12 +158,7 @@ class Gpu:
     def flush(self) -> None:
         """Submit the launches that wait, as one pass."""
         if self._pending:
-            self._submitter.submit(self._take_pending())
-
-    def hand_over(self) -> None:
-        """Return once the driver has all the work so far."""
-        self.flush()
-        self._submitter.wait()
+            self.device.queue.submit([self._encode_pending().finish()])
 
     def is_lost(self) -> bool:
         try:
@@ -229,9 +222,12 @@ class Gpu:
             self._pending.append(dispatch)
             self._pending_work += dispatch.work
 
-    def _take_pending(self) -> list[Dispatch]:
+    def _encode_pending(self) -> Any:
         pending, self._pending, self._pending_work = self._pending, [], 0
-        return pending
+        encoder = self.device.create_command_encoder()
+        if pending:
+            encode(encoder.begin_compute_pass(), pending)
+        return encoder
 
     def _within_limit(self, size: int) -> int:
         if size > self.limits.binding_bytes:

@@ -4,8 +4,7 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime.gpu import Gpu
-from nanogpt_gpu.runtime.recording import Dispatch, Plan
-from nanogpt_gpu.runtime.submitting import encode
+from nanogpt_gpu.runtime.recording import Dispatch, Plan, encode
 
 MAX_PASSES = 2048  # a query set holds 4,096 timestamps
 
@@ -15,7 +14,7 @@ def seconds_by_launch(gpu: Gpu, plan: Plan, repeats: int = 5) -> list[float]:
     if "timestamp-query" not in gpu.device.features:
         raise UserError(f"{gpu.name} has no timestamp queries, so its kernels cannot be timed one by one.")
     dispatches = gpu.prepare(plan)
-    gpu.hand_over()
+    gpu.flush()
     batches = [dispatches[i : i + MAX_PASSES] for i in range(0, len(dispatches), MAX_PASSES)]
     runs = [np.concatenate([_time(gpu, batch) for batch in batches]) for _ in range(repeats)]
     return [float(seconds) for seconds in np.median(runs, axis=0)]

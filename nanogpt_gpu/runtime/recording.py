@@ -35,6 +35,17 @@ class Dispatch(NamedTuple):
     work: int  # its FLOPs, or as many as take the time of its memory traffic
 
 
+def encode(compute_pass: Any, dispatches: list[Dispatch]) -> None:
+    current = None
+    for pipeline, bind_group, (width, height), _ in dispatches:
+        if pipeline is not current:
+            compute_pass.set_pipeline(pipeline.handle)
+            current = pipeline
+        compute_pass.set_bind_group(0, bind_group)
+        compute_pass.dispatch_workgroups(width, height)
+    compute_pass.end()
+
+
 @dataclass
 class Recording:
     launches: list[Launch] = field(default_factory=list)

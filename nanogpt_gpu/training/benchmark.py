@@ -63,7 +63,7 @@ class Workload:
             )
             self.steps += 1
         if isinstance(self.device, Gpu):
-            self.device.hand_over()
+            self.device.flush()
         submitted = time.perf_counter()
         self.trainer.optimizer.control.loss_scale.numpy()
         return (time.perf_counter() - start) / steps, (submitted - start) / steps
