@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from support import F32_MODEL, PACKED_MODEL, relative_error
 
 import nanogpt_gpu as ng
+from nanogpt_gpu.formats.loading import read
 from nanogpt_gpu.formats.model_file import save_model
 
 # Never write these again: they stand for the models that users have already saved.
@@ -61,7 +62,7 @@ def test_a_bad_file_is_named_and_explained(write, message, tmp_path):
 
 
 def test_a_failed_save_leaves_the_earlier_model_whole(tmp_path, monkeypatch):
-    model, path = ng.load(VERSION_1, device="cpu"), tmp_path / "model.safetensors"
+    model, path = read(VERSION_1), tmp_path / "model.safetensors"
     path.write_bytes(b"the earlier model")
 
     def disk_is_full(descriptor):
@@ -69,6 +70,6 @@ def test_a_failed_save_leaves_the_earlier_model_whole(tmp_path, monkeypatch):
 
     monkeypatch.setattr("os.fsync", disk_is_full)
     with pytest.raises(OSError, match="No space"):
-        save_model(path, model.gpt.weights.numpy(), model.gpt.config, model.tokenizer)
+        save_model(path, model)
     assert path.read_bytes() == b"the earlier model"
     assert list(tmp_path.iterdir()) == [path]

@@ -1,93 +1,100 @@
-"""model.safetensors: the weights in f32, with the config and the tokenizer in its metadata."""
+"""model.safetensors: the weights and adapters in f32, with the config and the tokenizer in its metadata."""
 
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors import safe_open
 
 from nanogpt_gpu.config import GPTConfig
+from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
+from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.generation import LanguageModel
-from nanogpt_gpu.model import GPT
-from nanogpt_gpu.paths import user_path
-from nanogpt_gpu.runtime.devices import open_device, packs_f16
+from nanogpt_gpu.formats.files import Damaged, reading, replacing, save_arrays
+from nanogpt_gpu.formats.stored import Arrays, Stored, check_claims
+from nanogpt_gpu.lora import LoraConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "nanogpt_gpu"  # one key, since the order of several varies and equal models should be equal files
 MODEL_FILE = "model.safetensors"
 RUNS = Path("runs")
+ADAPTERS, EXTRAS = "adapters/", "extra/"  # a tensor with neither prefix is a weight
+MODEL_FIELDS = frozenset({"config", "tokenizer", "adapters", "attached", "gpt_class"})
+TOKENIZERS: dict[str, Callable[[Mapping[str, Any]], Tokenizer]] = {
+    "char": CharTokenizer.from_json,
+    "library": LibraryTokenizer.from_json,
+}
 
 
-def save_model(path: Path, weights: Mapping[str, np.ndarray], config: GPTConfig, tokenizer: CharTokenizer) -> None:
-    """Replace `path` in one step, so that it always holds a whole model."""
+def write_tensors(path: Path, header: Mapping[str, Any], arrays: Arrays) -> None:
+    """Replace `path` in one step, so that it is always whole."""
+    text = json.dumps({**header, "format_version": FORMAT_VERSION}, sort_keys=True)
+    with replacing(path) as draft:
+        save_arrays(draft, arrays, {METADATA_KEY: text})
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and the arrays of a file from `write_tensors`."""
+    with reading(path), safe_open(path, "numpy") as file:
+        if METADATA_KEY not in (file.metadata() or {}):
+            raise UserError("It was not written by nanogpt-gpu. Name a Hugging Face model by its folder.")
+        header = json.loads(file.metadata()[METADATA_KEY])
+        if (version := header.pop("format_version")) > FORMAT_VERSION:
+            raise UserError(
+                f"It has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade nanogpt-gpu."
+            )
+        return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
+def save_model(path: Path, stored: Stored, extra_header: Mapping[str, Any] = {}, extra_arrays: Arrays = {}) -> None:
+    if not isinstance(stored, Stored):  # SHIM
+        return save_model(path, Stored(extra_header, extra_arrays, stored))
+    if taken := MODEL_FIELDS & extra_header.keys():
+        raise ValueError(f"The model itself uses the header fields {sorted(taken)}.")
     header = {
-        "format_version": FORMAT_VERSION,
-        "config": asdict(config),
-        "tokenizer": {"type": "char", "characters": tokenizer.characters},
+        "config": asdict(stored.config),
+        "tokenizer": stored.tokenizer.to_json(),
+        "adapters": {name: asdict(config) for name, (config, _) in stored.adapters.items()},
+        "attached": stored.attached,
+        "gpt_class": stored.gpt_class,
     }
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(save(dict(weights), {METADATA_KEY: json.dumps(header)}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    groups = {f"{ADAPTERS}{name}/": arrays for name, (_, arrays) in stored.adapters.items()}
+    groups |= {"": stored.weights, EXTRAS: extra_arrays}
+    tensors = {prefix + name: array for prefix, arrays in groups.items() for name, array in arrays.items()}
+    write_tensors(path, {**header, **extra_header}, tensors)
 
 
-def load(
-    model: str | Path | None = None, *, device: str | None = None, kernels: str = "auto", precision: str | None = None
-) -> LanguageModel:
-    """Open a run's folder or a model file; with none, the newest run under runs/."""
-    config, tokenizer, weights = _read(find_model(model))
-    opened = open_device(device, kernels)
-    return LanguageModel(GPT(config, weights, packed_f16=packs_f16(opened, precision), device=opened), tokenizer)
+def read_model(path: Path) -> tuple[Stored, dict[str, Any], dict[str, np.ndarray]]:
+    """The model, and the extra header and arrays that were saved with it."""
+    header, tensors = read_tensors(path)
+    with reading(path):
+        check_claims(header["config"]["n_layer"], header["config"]["block_size"])
+        try:
+            config = GPTConfig(**header["config"])
+        except UserError as error:
+            raise Damaged(str(error).rstrip(".")) from None
+        adapters: dict[str, tuple[LoraConfig, dict[str, np.ndarray]]] = {
+            name: (LoraConfig(**fields), {}) for name, fields in header.get("adapters", {}).items()
+        }
+        weights, extras = {}, {}
+        for name, array in tensors.items():
+            if name.startswith(EXTRAS):
+                extras[name.removeprefix(EXTRAS)] = array
+            elif name.startswith(ADAPTERS):
+                adapter, _, matrix = name.removeprefix(ADAPTERS).rpartition("/")
+                adapters[adapter][1][matrix] = array
+            else:
+                weights[name] = array
+        tokenizer = TOKENIZERS[header["tokenizer"]["type"]](header["tokenizer"])
+        stored = Stored(config, tokenizer, weights, adapters, header.get("attached"), header.get("gpt_class"))
+        return stored.checked(), {key: header[key] for key in header if key not in MODEL_FIELDS}, extras
 
 
-def find_model(model: str | Path | None) -> Path:
-    if model is None:
-        newest = max(RUNS.glob(f"*/{MODEL_FILE}"), key=lambda path: path.stat().st_mtime, default=None)
-        if newest is None:
-            raise UserError(f"There is no run under {RUNS}/. Name a model, or make one with `nanogpt-gpu train`.")
-        return newest
-    path = user_path(model, "MODEL")
-    path = path / MODEL_FILE if path.is_dir() else path
-    if not path.is_file():
-        raise UserError(f"{path} does not exist. Name a run's folder or a model file.")
-    return path
+def load(*args, **kwargs):  # SHIM
+    from nanogpt_gpu.formats import loading
 
-
-def _read(path: Path) -> tuple[GPTConfig, CharTokenizer, dict[str, np.ndarray]]:
-    try:
-        with safe_open(path, "numpy") as file:
-            if METADATA_KEY not in (file.metadata() or {}):
-                raise UserError(f"{path} was not written by nanogpt-gpu.")
-            header = json.loads(file.metadata()[METADATA_KEY])
-            if header["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {header['format_version']}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade nanogpt-gpu."
-                )
-            try:
-                config = GPTConfig(**header["config"])
-            except UserError as error:
-                raise UserError(f"{path} is damaged: {error}") from None
-            tokenizer = CharTokenizer(header["tokenizer"]["characters"])
-            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    except UserError:
-        raise
-    except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged, or is not a model file ({error}).") from None
-    shapes = {name: array.shape for name, array in weights.items()}
-    if config.n_layer > len(shapes) or shapes != config.weight_shapes() or tokenizer.vocab_size != config.vocab_size:
-        raise UserError(f"{path} is damaged: its weights, config and tokenizer do not agree.")
-    if not all(np.isfinite(array).all() for array in weights.values()):
-        raise UserError(f"{path} is damaged: some of its weights are not finite.")
-    return config, tokenizer, weights
+    return loading.load(*args, **kwargs)

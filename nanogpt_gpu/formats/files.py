@@ -1,0 +1,106 @@
+"""What every format needs of files: writes that are whole or absent, and one message for a damaged file."""
+
+import glob
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from nanogpt_gpu.errors import UserError
+
+LARGEST_JSON = 2**26  # bytes. A tokenizer with 250,000 tokens has half of this
+
+
+class Damaged(ValueError):
+    """A file contradicts itself. `reading` adds its name."""
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Name `source` in whatever goes wrong while its content is interpreted."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source} cannot be loaded. {error}") from None
+    except Damaged as error:
+        raise UserError(f"{source} is damaged: {error}. Copy or download it again.") from None
+    except (
+        SafetensorError,
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(f"{source} is damaged, or is not a model file ({cause}). Copy or download it again.") from None
+
+
+def refuse_if_larger(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UserError(f"Its {name} has {size:,} bytes, and the limit is {limit:,}.")
+
+
+def read_json(path: Path) -> Any:
+    refuse_if_larger(path.name, path.stat().st_size, LARGEST_JSON)
+    return json.loads(path.read_bytes())
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Write a safetensors file straight from the arrays' own memory."""
+    path.touch()
+    mode = path.stat().st_mode  # the library would make it private to this user
+    try:
+        save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, metadata)
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(f"Cannot write {path.name}: {error}") from None
+    path.chmod(mode)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file, which then replaces `path` in one step."""
+    for left_by_a_kill in path.parent.glob(glob.escape(_draft_prefix(path)) + "*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    with _draft_of(path) as draft:
+        yield draft
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file or a folder, which then appears at `path` in one step. Nothing is overwritten."""
+    refuse_if_taken(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _draft_of(path) as draft:
+        yield draft
+        refuse_if_taken(path)  # writing may have taken minutes
+
+
+def refuse_if_taken(path: Path) -> None:
+    if os.path.lexists(path):
+        raise UserError(f"{path} already exists, and is never overwritten. Choose another path.")
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".{path.name}.partial-"
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    # Beside `path`, since only a rename within one file system is atomic.
+    with TemporaryDirectory(prefix=_draft_prefix(path), dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        yield draft
+        for written in draft.iterdir() if draft.is_dir() else [draft]:
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
