@@ -7,30 +7,50 @@ if TYPE_CHECKING:
     from nanogpt_gpu import ops as ops
     from nanogpt_gpu.checks.gradcheck import gradcheck as gradcheck
     from nanogpt_gpu.config import GPTConfig as GPTConfig
+    from nanogpt_gpu.custom import kernel as kernel
+    from nanogpt_gpu.custom import launch as launch
+    from nanogpt_gpu.custom import program as program
+    from nanogpt_gpu.custom import record as record
+    from nanogpt_gpu.custom import run as run
     from nanogpt_gpu.errors import UserError as UserError
     from nanogpt_gpu.formats.model_file import load as load
+    from nanogpt_gpu.generation import LanguageModel as LanguageModel
+    from nanogpt_gpu.lora import LoraConfig as LoraConfig
     from nanogpt_gpu.model import GPT as GPT
     from nanogpt_gpu.ops import RopeCache as RopeCache
     from nanogpt_gpu.ops import manual_seed as manual_seed
+    from nanogpt_gpu.ops.elementwise_op import Elementwise as Elementwise
+    from nanogpt_gpu.ops.formula import Formula as Formula
     from nanogpt_gpu.replays import replay as replay
     from nanogpt_gpu.runtime.devices import set_device as set_device
     from nanogpt_gpu.tape import Tape as Tape
+    from nanogpt_gpu.tape import checkpoint as checkpoint
     from nanogpt_gpu.tensors import Tensor as Tensor
     from nanogpt_gpu.tensors import tensor as tensor
     from nanogpt_gpu.training.loop import train as train
 
 # Names load on first use, so that importing the package and `--help` stay quick.
 _HOMES = {
+    "Elementwise": "ops.elementwise_op",
+    "Formula": "ops.formula",
     "GPT": "model",
     "GPTConfig": "config",
+    "LanguageModel": "generation",
+    "LoraConfig": "lora",
     "RopeCache": "ops",
     "Tape": "tape",
     "Tensor": "tensors",
     "UserError": "errors",
+    "checkpoint": "tape",
     "gradcheck": "checks.gradcheck",
+    "kernel": "custom",
+    "launch": "custom",
     "load": "formats.model_file",
     "manual_seed": "ops",
+    "program": "custom",
+    "record": "custom",
     "replay": "replays",
+    "run": "custom",
     "set_device": "runtime.devices",
     "tensor": "tensors",
     "train": "training.loop",

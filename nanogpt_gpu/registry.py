@@ -4,7 +4,7 @@ An op makes its outputs and calls `run`. A `cpu` kernel takes arrays and returns
 kernel takes the outputs and then the inputs, as tensors, and calls `launch`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -19,6 +19,19 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor | None, ...])
 
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
+USERS_KERNELS: set[str] = set()
+# Each is told of every kernel that has run: its name, its outputs, its inputs and its attributes.
+watchers: list[Callable[[str, Sequence[Any], Sequence[Any], Mapping[str, Any]], None]] = []
+
+
+class NoTwin(UserError):
+    """An op that exists only in WGSL was asked to run on NumPy."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} has no NumPy twin, so it cannot run on the CPU. Give it one, "
+            'or run its WGSL after `ng.set_device("gpu")` or `ng.set_device("software")`.'
+        )
 
 
 def kernel(name: str, backend: Literal["cpu", "webgpu"]) -> Callable[[Kernel], Kernel]:
@@ -32,22 +45,38 @@ def kernel(name: str, backend: Literal["cpu", "webgpu"]) -> Callable[[Kernel], K
 def run(name: str, outputs: Outputs, *inputs: Tensor | float | None, **attributes: Any) -> Outputs:
     """Fill `outputs` with kernel `name`, on their device. An output that is None is not wanted."""
     listed: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else (outputs,)
-    tensors = [x for x in (*listed, *inputs) if isinstance(x, Tensor)]
-    device = tensors[0].device
-    for x in tensors:
-        if x.device is not device and not in_float64.get():
-            raise UserError(
-                f"{name} got tensors on two devices: {device} and {x.device}. Move one with `ng.tensor(x.numpy())`."
-            )
+    device = None
+    for x in listed + inputs:
+        if type(x) is Tensor and x.device is not device:
+            if device is None:
+                device = x.device
+            elif not in_float64.get():
+                raise UserError(
+                    f"{attributes.get('label', name)} got tensors on two devices: {device} and {x.device}. "
+                    "Move one with `ng.tensor(x.numpy(), device=other.device)`."
+                )
+    implementation = KERNELS.get((name, "cpu" if device is CPU else "webgpu"))
+    if implementation is None:
+        raise _missing(name)
     if device is CPU:
         with np.errstate(all="ignore"):  # a GPU overflows in silence too
-            results = KERNELS[name, "cpu"](*map(_as_array, inputs), **attributes)
+            results = implementation(*map(_as_array, inputs), **attributes)
             for output, result in zip(listed, results if isinstance(outputs, tuple) else (results,), strict=True):
                 if output is not None:
-                    _store(output, result)
+                    _store(name, output, result)
     else:
-        KERNELS[name, "webgpu"](*listed, *inputs, **attributes)
+        implementation(*listed, *inputs, **attributes)
+    for watcher in watchers:
+        watcher(name, listed, inputs, attributes)
     return outputs
+
+
+def _missing(name: str) -> UserError:
+    if (name, "webgpu") in KERNELS:
+        return NoTwin(name)
+    if (name, "cpu") in KERNELS:
+        return UserError(f'{name} has no webgpu kernel. Register one, or run it after `ng.set_device("cpu")`.')
+    return UserError(f'There is no kernel {name!r}. Register one with `@ng.kernel({name!r}, "webgpu")` or "cpu".')
 
 
 def _as_array(x: Tensor | float | None) -> Any:
@@ -57,7 +86,9 @@ def _as_array(x: Tensor | float | None) -> Any:
     return array.astype(F64, copy=False) if x.dtype != I32 and in_float64.get() else array
 
 
-def _store(output: Tensor, result: np.ndarray) -> None:
+def _store(name: str, output: Tensor, result: np.ndarray) -> None:
+    if name in USERS_KERNELS and np.squeeze(result).shape != tuple(size for size in output.shape if size != 1):
+        raise UserError(f"{name}: its NumPy twin gave shape {np.shape(result)} for an output of shape {output.shape}.")
     if output.packed_f16 and output.dtype == F32:
         result = result.astype(np.float16)
     if output.data is None:

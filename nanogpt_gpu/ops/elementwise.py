@@ -1,13 +1,16 @@
 """One kernel for every formula that works element by element, with NumPy's broadcasting."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from functools import lru_cache
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.formula import MOST_OPERANDS
+from nanogpt_gpu.ops.formula import Formula as NewFormula
 from nanogpt_gpu.ops.strides import numbered, stored_strides
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.gpu import Gpu
@@ -17,23 +20,22 @@ from nanogpt_gpu.tensors import I32, Shape, Tensor, padded, tensor
 
 PROGRAM = Program("ops/elementwise.wgsl")
 QUADS_PER_THREAD = 2  # enough loads in flight to fill the memory bus
+NAMES = ascii_lowercase[:MOST_OPERANDS]  # of the operands in the template
+
+IDENTITY = NewFormula("a", "a", np.array)
+SCALE = NewFormula("a, b", "a * b", np.multiply)
 
 
-@dataclass(frozen=True, eq=False)
-class Formula:
-    """A function of up to three operands, in NumPy, and in WGSL over the vectors `a`, `b` and `c`."""
+class Formula(NewFormula):
+    """The earlier form, until its last users have moved."""
 
-    numpy: Callable[..., Any]
-    wgsl: str
-
-
-IDENTITY = Formula(np.array, "a")
-SCALE = Formula(np.multiply, "a * b")
+    def __init__(self, numpy: Any, wgsl: str) -> None:
+        super().__init__(", ".join("abc"[: numpy.__code__.co_argcount]), wgsl.replace("vec4f", "f32"), numpy)
 
 
-def evaluate(formula: Formula, out: Tensor, *operands: Tensor | float) -> Tensor:
+def evaluate(formula: NewFormula, out: Tensor, *operands: Tensor | float, label: str = "Elementwise") -> Tensor:
     """Fill `out` with `formula` of the operands, which broadcast to its shape. The tape sees nothing."""
-    return run("Elementwise", out, *operands, formula=formula, shape=out.shape)
+    return run("Elementwise", out, *operands, formula=formula, shape=out.shape, label=label)
 
 
 def in_format_of(like: Tensor, x: Tensor) -> Tensor:
@@ -64,31 +66,42 @@ def _in_one_buffer(a: Tensor, b: Tensor) -> bool:
 
 
 @kernel("Elementwise", "cpu")
-def _elementwise_numpy(*operands: Any, formula: Formula, shape: Shape) -> np.ndarray:
+def _elementwise_numpy(*operands: Any, formula: NewFormula, shape: Shape, label: str) -> np.ndarray:
     result = np.asarray(formula.numpy(*operands))
     return result if result.shape == shape else np.broadcast_to(result, shape).copy()
 
 
 @kernel("Elementwise", "webgpu")
-def _elementwise_wgsl(out: Tensor, *operands: Tensor | float, formula: Formula, shape: Shape) -> None:
-    row_quads = padded(out.width) // 4
-    quads = out.rows * row_quads
-    params: dict[str, float] = {"quads": quads, "row_quads": row_quads, "width": out.width}
-    reads, kinds, axes = {}, [], 0
-    for name, x in zip("abc", operands, strict=False):
-        if not isinstance(x, Tensor):
-            params[name] = int(x) % 2**32 if out.dtype == I32 else float(x)
-            kinds.append("number")
-            continue
-        reads[name] = x
-        if x.shape == shape:
-            kinds.append("same")
-            continue
-        kinds.append("rows" if x.width == out.width else "elements")  # what repeats
-        axes = max(len(shape) - 1, 0)
-        params |= numbered("size", shape[:-1]) | numbered(name, stored_strides(x.shape, axes + 1)[:-1])
-    groups = ceil_div(quads, THREADS * QUADS_PER_THREAD)
+def _elementwise_wgsl(out: Tensor, *operands: Tensor | float, formula: NewFormula, shape: Shape, label: str) -> None:
+    shapes = tuple([x.shape if isinstance(x, Tensor) else None for x in operands])
+    groups, sizes, kinds, axes, ragged = _lay_out(shape, shapes)
+    reads, params, whole = {}, dict(sizes), out.dtype == I32
+    for name, x in zip(NAMES, operands, strict=False):
+        if isinstance(x, Tensor):
+            reads[name] = x
+        else:
+            params[name] = int(x) % 2**32 if whole else float(x)
     launch(
-        PROGRAM, groups, reads, {"out": out}, params, label="Elementwise",
-        formula=formula.wgsl, kinds=tuple(kinds), axes=axes, ragged=out.width % 8 != 0, turns=QUADS_PER_THREAD,
+        PROGRAM, groups, reads, {"out": out}, params, label=label, kinds=kinds, axes=axes, ragged=ragged,
+        formula=formula.define(element="i32") if whole else formula.wgsl, turns=QUADS_PER_THREAD,
     )  # fmt: skip
+
+
+@lru_cache(maxsize=4096)
+def _lay_out(
+    shape: Shape, operand_shapes: tuple[Shape | None, ...]
+) -> tuple[int, dict[str, float], tuple[str, ...], int, bool]:
+    """The workgroups, the sizes, how each operand is read, the axes that take part, and whether rows are padded."""
+    width = shape[-1] if shape else 1
+    row_quads = padded(width) // 4
+    quads = math.prod(shape[:-1]) * row_quads
+    sizes: dict[str, float] = {"quads": quads, "row_quads": row_quads, "width": width}
+    kinds, axes = [], 0
+    for name, own in zip(NAMES, operand_shapes, strict=False):
+        if own is None or own == shape:
+            kinds.append("number" if own is None else "same")
+            continue
+        kinds.append("rows" if (own[-1] if own else 1) == width else "elements")  # what repeats
+        axes = max(len(shape) - 1, 0)
+        sizes |= numbered("size", shape[:-1]) | numbered(name, stored_strides(own, axes + 1)[:-1])
+    return ceil_div(quads, THREADS * QUADS_PER_THREAD), sizes, tuple(kinds), axes, width % 8 != 0

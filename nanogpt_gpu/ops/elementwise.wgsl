@@ -1,5 +1,7 @@
 {% from "ops/strides.wgsl" import coordinates, offset %}
-{% include "ops/functions.wgsl" %}
+{% include "ops/formula.wgsl" %}
+
+{{ formula }}
 
 alias Quad = vec4<{{ "i32" if out.format == "i32" else "f32" }}>;
 
@@ -7,7 +9,7 @@ fn result_at(i: u32) -> Quad {
   let quad = i % p.row_quads;
   {{ coordinates("i / p.row_quads", axes) }}
 {% for kind in kinds %}
-{% set name = "abc"[loop.index0] %}
+{% set name = "abcdefg"[loop.index0] %}
 {% if kind == "number" %}
   let {{ name }} = Quad({{ "i32" if out.format == "i32" }}(p.{{ name }}));
 {% elif kind == "same" %}
@@ -18,7 +20,7 @@ fn result_at(i: u32) -> Quad {
   let {{ name }} = Quad(vec4(element_{{ name }}({{ offset(name, axes) }})));
 {% endif %}
 {% endfor %}
-  let result = {{ formula }};
+  let result = formula({{ "abcdefg"[:kinds | length] | join(", ") }});
   return {{ "select(Quad(), result, within(quad, p.width))" if ragged else "result" }};
 }
 

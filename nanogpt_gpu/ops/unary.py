@@ -1,22 +1,13 @@
 """Functions of one tensor, each defined once for its own op and for the product's epilogue."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 
-from nanogpt_gpu.ops.arguments import require_floats
-from nanogpt_gpu.ops.elementwise import Formula, evaluate
-from nanogpt_gpu.tape import Gradients, Needs, record
-from nanogpt_gpu.tensors import Tensor
+from nanogpt_gpu.ops.elementwise_op import Elementwise
+from nanogpt_gpu.ops.formula import Formula
 
 GELU_SCALE, GELU_CUBIC = 0.7978845608028654, 0.044715  # the first is sqrt(2 / pi)
-
-
-@dataclass(frozen=True, eq=False)
-class Unary:
-    forward: Formula
-    backward: Formula  # of `a`, the saved tensor, and `b`, the result's gradient
-    saves_result: bool  # else the input; where the result will do, a fused op stores one tensor fewer
 
 
 def _gelu_tanh(x: np.ndarray) -> np.ndarray:
@@ -32,81 +23,54 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-# These map 0 to 0, so an epilogue that applies one leaves a row's padding as it is.
+relu = Elementwise(
+    "relu",
+    Formula("x", "positive_part(x)", lambda x: np.maximum(x, 0)),
+    Formula("y, dy", "select(0.0, dy, y > 0)", lambda y, dy: dy * (y > 0)),
+    keeps_zero=True,
+)
+relu2 = Elementwise(
+    "relu2",
+    Formula("x", "positive_part(x) * positive_part(x)", lambda x: np.maximum(x, 0) ** 2),
+    Formula("y, dy", "2 * sqrt(y) * dy", lambda y, dy: np.sqrt(y) * 2 * dy),
+    keeps_zero=True,
+)
+gelu = Elementwise(  # in its tanh form
+    "gelu",
+    Formula("x", "x * gelu_gate(x)", lambda x: 0.5 * x * (1 + _gelu_tanh(x))),
+    Formula("x, dy", "gelu_slope(x) * dy", _gelu_backward),
+    keeps_zero=True,
+)
+silu = Elementwise(
+    "silu",
+    Formula("x", "x * sigmoid(x)", lambda x: x * _sigmoid(x)),
+    Formula(
+        "x, dy", "sigmoid(x) * (1 + x * sigmoid(-x)) * dy", lambda x, dy: _sigmoid(x) * (1 + x * _sigmoid(-x)) * dy
+    ),
+    keeps_zero=True,
+)
+tanh = Elementwise(
+    "tanh",
+    Formula("x", "safe_tanh(x)", np.tanh),
+    Formula("y, dy", "(1 - y * y) * dy", lambda y, dy: (1 - y * y) * dy),
+    keeps_zero=True,
+)
+exp = Elementwise("exp", Formula("x", "exp(x)", np.exp), Formula("y, dy", "y * dy", np.multiply))
+log = Elementwise("log", Formula("x", "log(x)", np.log), Formula("dy, x", "dy / x", np.divide))
+sqrt = Elementwise("sqrt", Formula("x", "sqrt(x)", np.sqrt), Formula("y, dy", "dy / y / 2", lambda y, dy: dy / y / 2))
+
+# The earlier form, until the product's epilogue has moved.
 ACTIVATIONS = {
-    "relu": Unary(
-        Formula(lambda x: np.maximum(x, 0), "positive_part(a)"),
-        Formula(lambda y, dy: dy * (y > 0), "select(vec4f(), b, a > vec4f())"),
-        saves_result=True,
-    ),
-    "relu2": Unary(
-        Formula(lambda x: np.maximum(x, 0) ** 2, "positive_part(a) * positive_part(a)"),
-        Formula(lambda y, dy: np.sqrt(y) * 2 * dy, "2 * sqrt(a) * b"),
-        saves_result=True,
-    ),
-    "gelu": Unary(
-        Formula(lambda x: 0.5 * x * (1 + _gelu_tanh(x)), "a * gelu_gate(a)"),
-        Formula(_gelu_backward, "gelu_slope(a) * b"),
-        saves_result=False,
-    ),
-    "silu": Unary(
-        Formula(lambda x: x * _sigmoid(x), "a * sigmoid(a)"),
-        Formula(lambda x, dy: _sigmoid(x) * (1 + x * _sigmoid(-x)) * dy, "sigmoid(a) * (1 + a * sigmoid(-a)) * b"),
-        saves_result=False,
-    ),
-    "tanh": Unary(
-        Formula(np.tanh, "safe_tanh(a)"),
-        Formula(lambda y, dy: (1 - y * y) * dy, "(1 - a * a) * b"),
-        saves_result=True,
-    ),
+    op.name: SimpleNamespace(
+        forward=SimpleNamespace(numpy=op.forward.numpy, wgsl=forward),
+        backward=SimpleNamespace(numpy=op.gradients[0].numpy, wgsl=backward),
+        saves_result=op.saves_result,
+    )
+    for op, forward, backward in [
+        (relu, "positive_part(a)", "select(vec4f(), b, a > vec4f())"),
+        (relu2, "positive_part(a) * positive_part(a)", "2 * sqrt(a) * b"),
+        (gelu, "a * gelu_gate(a)", "gelu_slope(a) * b"),
+        (silu, "a * sigmoid(a)", "sigmoid(a) * (1 + a * sigmoid(-a)) * b"),
+        (tanh, "safe_tanh(a)", "(1 - a * a) * b"),
+    ]
 }
-UNARY = ACTIVATIONS | {
-    "exp": Unary(Formula(np.exp, "exp(a)"), Formula(np.multiply, "a * b"), saves_result=True),
-    "log": Unary(Formula(np.log, "log(a)"), Formula(lambda x, dy: dy / x, "b / a"), saves_result=False),
-    "sqrt": Unary(Formula(np.sqrt, "sqrt(a)"), Formula(lambda y, dy: dy / y / 2, "b / a / 2"), saves_result=True),
-}
-
-
-def _apply(name: str, x: Tensor) -> Tensor:
-    require_floats(name, x)
-    function = UNARY[name]
-    y = evaluate(function.forward, x.new(), x)
-
-    def backward(dy: Tensor, needs: Needs) -> Gradients:
-        return (evaluate(function.backward, x.new(), y if function.saves_result else x, dy),)
-
-    return record(y, (x,), backward)
-
-
-def relu(x: Tensor) -> Tensor:
-    return _apply("relu", x)
-
-
-def relu2(x: Tensor) -> Tensor:
-    """ReLU, squared."""
-    return _apply("relu2", x)
-
-
-def gelu(x: Tensor) -> Tensor:
-    """GELU in its tanh form."""
-    return _apply("gelu", x)
-
-
-def silu(x: Tensor) -> Tensor:
-    return _apply("silu", x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    return _apply("tanh", x)
-
-
-def exp(x: Tensor) -> Tensor:
-    return _apply("exp", x)
-
-
-def log(x: Tensor) -> Tensor:
-    return _apply("log", x)
-
-
-def sqrt(x: Tensor) -> Tensor:
-    return _apply("sqrt", x)

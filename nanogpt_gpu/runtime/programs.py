@@ -1,21 +1,24 @@
 """WGSL templates, and their compilation into pipelines."""
 
 import math
+import re
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from struct import Struct
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from nanogpt_gpu.runtime import user_code
 from nanogpt_gpu.runtime.memory import Format
 
 if TYPE_CHECKING:
     import jinja2
 
-# How a kernel sees a tensor: one, four or eight elements at a time, or its first four as a uniform.
-Access: TypeAlias = Literal["scalar", "quad", "octet", "uniform"]
+# How a kernel sees a tensor: one, four or eight stored elements at a time, its first four as a uniform,
+# or by row and column.
+Access: TypeAlias = Literal["scalar", "quad", "octet", "uniform", "element"]
 LARGEST_F32 = 3.4028235e38
 THREADS = 256  # the largest workgroup that every WebGPU device allows
 
@@ -27,6 +30,7 @@ class Program:
     path: str
     access: Access = "quad"
     exceptions: Mapping[str, Access] = field(default_factory=dict)
+    text: str = ""  # a user's WGSL, which the template holds as it is
 
 
 @dataclass(frozen=True)
@@ -79,16 +83,38 @@ class Compiler:
     ) -> Pipeline:
         bindings = [binding for binding in tensors.values() if binding]
         types = {name: "f32" if isinstance(value, float) else "u32" for name, value in params.items()}
-        context = {"threads": THREADS, "unit": None, "packs_overflow": self.packs_overflow, **tensors, **constants}
+        context = {"threads": constants.get("threads", THREADS), "unit": None, "packs_overflow": self.packs_overflow}
+        if program.text:
+            variables = _workgroup_variables(program.text)
+            context |= {"text": program.text, "bindings": bindings, "constants": constants, "variables": variables}
+        else:
+            context |= {**tensors, **constants}
         prelude = _templates().get_template("runtime/prelude.wgsl")
-        source = prelude.render(context, bindings=bindings, params=types)
+        source = prelude.render(context, bindings=[] if program.access == "element" else bindings, params=types)
+        if program.text:
+            source = source.replace(" compute(", " clear_and_compute(")
         source += "\n" + _templates().get_template(program.path).render(context)
         if source not in self.by_source:
-            layout = self._layout(bindings)
             packer = Struct("<II" + "".join("f" if kind == "f32" else "I" for kind in types.values()))
-            compiled = self.threads.submit(self._compile, source, layout)
+            start = self._compile_now if user_code.BEGIN in source else self._compile_later
+            layout, compiled = start(source, bindings)
             self.by_source[source] = Pipeline(source, layout, packer, compiled)
         return self.by_source[source]
+
+    def _compile_later(self, source: str, bindings: list[Binding]) -> tuple[Any, Future[Any]]:
+        layout = self._layout(bindings)
+        return layout, self.threads.submit(self._compile, source, layout)
+
+    def _compile_now(self, source: str, bindings: list[Binding]) -> tuple[Any, Future[Any]]:
+        """A user's mistake must be raised by the call that made it, before any launch is queued."""
+        wait([pipeline.compiled for pipeline in self.by_source.values()])  # Dawn raises in whichever thread is next
+        compiled: Future[Any] = Future()
+        try:
+            layout = self._layout(bindings)
+            compiled.set_result(self._compile(source, layout))
+        except Exception as error:  # each WebGPU library has its own classes
+            raise user_code.explain(source, str(error)) from None
+        return layout, compiled
 
     def _layout(self, bindings: list[Binding]) -> Any:
         kinds = ["uniform"] + [
@@ -102,6 +128,19 @@ class Compiler:
             layout=self.device.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={"module": self.device.create_shader_module(code=source), "entry_point": "main"},
         )
+
+
+def _workgroup_variables(text: str) -> list[tuple[str, list[str], str]]:
+    """The name, the array lengths from the outermost in, and the element's type of each."""
+    code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", text)
+    variables = []
+    for name, kind in re.findall(r"var\s*<\s*workgroup\s*>\s*(\w+)\s*:([^;]+);", code):
+        lengths = []
+        while array := re.fullmatch(r"\s*array\s*<(.+),([^,]+)>\s*", kind, re.DOTALL):
+            kind = array[1]
+            lengths.append(array[2].strip())
+        variables.append((name, lengths, kind.strip()))
+    return variables
 
 
 @cache

@@ -1,0 +1,84 @@
+"""WGSL that a user wrote: marking it within a generated shader, and pointing a compiler's error back at it."""
+
+import linecache
+import re
+import textwrap
+from types import FrameType
+
+from nanogpt_gpu.errors import UserError
+
+BEGIN, END = "// your code begins", "// your code ends"
+
+# Kept apart from the text, so that a cell which is run again compiles nothing new.
+_origins: dict[str, tuple[str, int]] = {}
+
+
+def is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] != "nanogpt_gpu"
+
+
+def marked(text: str, file: str, line: int) -> str:
+    """`text` between markers. It stands in `file`, near `line`."""
+    text = textwrap.dedent(text).strip("\n").rstrip()
+    _origins[text] = file, line
+    return f"\n{BEGIN}\n{text}\n{END}\n"
+
+
+def explain(source: str, report: str) -> UserError:
+    """The compiler's `report` on `source`, in terms of the user's own lines."""
+    lines = source.split("\n")
+    places, reason = _read_naga(report) if "┌─" in report else _read_tint(report)
+    spans = list(zip(*([i for i, line in enumerate(lines) if line == mark] for mark in (BEGIN, END)), strict=False))
+    for row, column in places:
+        for begin, end in spans:
+            if begin < row < end:
+                return _at(lines[begin + 1 : end], row - begin - 1, column, reason)
+    before = [span for span in spans if places and span[1] <= places[0][0]]
+    if before and "expected" in reason:  # a bracket was left open, so the compiler read on
+        begin, end = before[-1]
+        return _at(lines[begin + 1 : end], end - begin - 2, len(lines[end - 1]), reason)
+    near = (
+        f"\nIt arose in this line, which is generated around yours:\n    {lines[places[0][0]].strip()}"
+        if places
+        else ""
+    )
+    return UserError(f"WGSL error: {reason}{near}")
+
+
+def _at(lines: list[str], row: int, column: int, reason: str) -> UserError:
+    file, near = _origins.get("\n".join(lines), ("", 0))
+    # A string literal may begin some lines before or after the call that takes it.
+    written = linecache.getlines(file)
+    starts = [
+        start
+        for start in range(len(written) - len(lines) + 1)
+        if all(line.strip() in written[start + i] for i, line in enumerate(lines))
+    ]
+    place = f"line {row + 1} of your WGSL"
+    if starts:
+        place += f' (File "{file}", line {min(starts, key=lambda start: abs(start + 1 - near)) + row + 1})'
+    indent = re.sub(r"\S", " ", lines[row][:column])
+    return UserError(f"WGSL error in {place}:\n    {lines[row]}\n    {indent}^\n{reason}")
+
+
+def _read_tint(report: str) -> tuple[list[tuple[int, int]], str]:
+    """Dawn's compiler writes `:line:column error: reason`, and then notes in the same form."""
+    found = re.findall(r":(\d+):(\d+) (?:error|note): (.*)", report)
+    reason = "\n".join(text for _, _, text in found[:2]) or report.strip().split("\n - While")[0]
+    return [(int(row) - 1, int(column) - 1) for row, column, _ in found], reason
+
+
+def _read_naga(report: str) -> tuple[list[tuple[int, int]], str]:
+    """wgpu's compiler draws the lines with carets under them, and gives causes after `=`."""
+    places, row = [], 0
+    margin = 2 if "╭" in report else 0  # a bracket down the left side marks the whole function
+    for line in report.split("\n"):
+        if quoted := re.match(r" *(\d+) │", line):
+            row = int(quoted[1]) - 1
+        elif carets := re.match(r" *│ ([ │]*)\^", line):
+            places.append((row, max(0, len(carets[1]) - margin)))
+    start = re.search(r"┌─ \w*:(\d+):(\d+)", report)
+    whole = [(int(start[1]) - 1, int(start[2]) - 1)] if start else []
+    headline = re.findall(r"error: (.*)", report)[:1]
+    causes = [cause for cause in re.findall(r"^ *= (?:note: )?(.*)", report, re.M) if not cause.endswith("is invalid")]
+    return places[::-1] + whole, "\n".join(causes if "validation error" in report and causes else headline + causes)
