@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -74,6 +75,17 @@ class Tokenizer(ABC):
     @property
     def has_chat(self) -> bool:
         return self.chat_template is not None
+
+    @property
+    def plain_template(self) -> str | None:
+        """A chat format that needs no new token, if this kind of tokenizer can have one."""
+        return None
+
+    def with_template(self, chat_template: str) -> Self:
+        other = copy(self)
+        other.chat_template = chat_template
+        vars(other).pop("_template", None)
+        return other
 
     def encode_conversation(self, messages: Conversation, *, open_answer: bool = False) -> Encoded:
         """Ids, and whether each is part of an answer. `open_answer` ends on the assistant's opening marker."""

@@ -11,7 +11,7 @@ from uuid import uuid4
 import numpy as np
 
 from nanogpt_gpu.data.tokenizers import Encoded, Tokenizer
-from nanogpt_gpu.data.tokenizers.chat import END, Conversation, Piece, own_template
+from nanogpt_gpu.data.tokenizers.chat import END, PLAIN_TEMPLATE, Conversation, Piece, own_template
 from nanogpt_gpu.errors import UserError
 
 USUAL_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>")  # for a tokenizer.json that comes without a config
@@ -38,7 +38,7 @@ class LibraryTokenizer(Tokenizer):
         self._added = library.get_added_tokens_decoder()
         self._size = max(library.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
         self.special_tokens = {token.content: i for i, token in self._added.items() if token.special}
-        self._set_markers(bos, eos, stop_ids)
+        self.set_markers(bos, eos, stop_ids)
 
         library.no_truncation()
         library.no_padding()
@@ -53,7 +53,7 @@ class LibraryTokenizer(Tokenizer):
         self._leading: list[int] = framed[: framed.index(self._stand_in_id)]  # Llama's bos, for one
         library.post_processor = None
 
-    def _set_markers(self, bos: int | None, eos: int | None, stop_ids: Iterable[int]) -> None:
+    def set_markers(self, bos: int | None, eos: int | None, stop_ids: Iterable[int]) -> None:
         self.bos, self.eos = bos, eos
         self.stop_ids = frozenset(self._checked(i for i in (eos, *stop_ids) if i is not None))
         self._checked([bos or 0])
@@ -101,7 +101,7 @@ class LibraryTokenizer(Tokenizer):
             starts, ends = (tokenizer._ids_of(marker, config, generation) for marker in ("bos_token", "eos_token"))
             if not config and not generation:
                 ends = [tokenizer.special_tokens[token] for token in USUAL_ENDS if token in tokenizer.special_tokens]
-            tokenizer._set_markers(next(iter(starts), None), next(iter(ends), None), ends)
+            tokenizer.set_markers(next(iter(starts), None), next(iter(ends), None), ends)
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise UserError(f"Cannot read the tokenizer at {path}. {str(error).rstrip('.')}.") from None
         return tokenizer
@@ -162,6 +162,12 @@ class LibraryTokenizer(Tokenizer):
 
     def encode_conversations(self, conversations: Sequence[Conversation]) -> list[Encoded]:
         return self._encode_pieces([self._template.pieces(messages, False) for messages in conversations])
+
+    @property
+    def plain_template(self) -> str | None:
+        if self.eos not in self.special_tokens.values():
+            return None
+        return "{{ bos_token }}" * (self._leading == [self.bos]) + PLAIN_TEMPLATE
 
     def prompt_ids(self, prompt: str) -> list[int]:
         return self._leading + self.encode(prompt) or self.start_ids()

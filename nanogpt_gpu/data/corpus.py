@@ -1,0 +1,165 @@
+"""From what was read to the tokens that are trained on and scored."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from nanogpt_gpu.data.baseline import letter_count_bits_per_byte
+from nanogpt_gpu.data.readers import read
+from nanogpt_gpu.data.readers.prepared import as_text, same_vocabulary, with_tokenizer
+from nanogpt_gpu.data.source import Source
+from nanogpt_gpu.data.split import Part, in_order, shuffled, split, training_length
+from nanogpt_gpu.data.tokenizers import Tokenizer
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
+from nanogpt_gpu.data.tokenizers.chat import BARE_TEMPLATE, CHAT_TOKENS, END
+from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
+from nanogpt_gpu.data.tokenizing import tokenize_part
+from nanogpt_gpu.data.tokens import Tokens
+from nanogpt_gpu.data.wording import counted, listed
+from nanogpt_gpu.errors import UserError
+
+__all__ = ["Corpus", "Source", "Tokens", "read", "tokenize", "tokenize_all"]
+
+BPE_SAMPLE = 20_000_000  # bytes, about, that BPE is trained on at most
+BPE_VOCAB_SIZE = 4096
+RARE_SHARE = 0.001  # of a training text, that may be left out because the tokenizer does not know it
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    tokenizer: Tokenizer  # for the model to keep: one that was given may have gained a chat format
+    training: Tokens
+    held_out: Tokens
+    description: str
+    notes: list[str]  # what was done to fit the text to a given tokenizer
+
+    @cached_property
+    def baseline_bits_per_byte(self) -> float:
+        return letter_count_bits_per_byte(self.training, self.held_out)
+
+
+def tokenize(
+    source: Source,
+    held_out: Source | None,
+    tokenizer: Tokenizer | Literal["char", "bpe"] | Path,
+    vocab_size: int | None = None,
+) -> Corpus:
+    """Split `source`, unless `held_out` is given, and tokenize both parts."""
+    if isinstance(tokenizer, Path):
+        tokenizer = LibraryTokenizer.from_folder(tokenizer)
+    if vocab_size is not None and tokenizer != "bpe":
+        raise UserError("--vocab-size is for `--tokenizer bpe`: any other tokenizer has its own size. Leave it out.")
+    if source.prepared:
+        if isinstance(tokenizer, Tokenizer) and same_vocabulary(tokenizer, source.prepared[0].tokenizer):
+            return _prepared(source, held_out, tokenizer)
+        source, *others = (as_text(source.name, [tokens]) for tokens in source.prepared)
+        held_out = held_out or next(iter(others), None)
+    if held_out and held_out.prepared:
+        held_out = as_text(held_out.name, held_out.prepared)
+
+    parts = (shuffled(source), in_order(held_out)) if held_out else split(source)
+    sources = [source, held_out] if held_out else [source]
+    notes: list[str] = []
+    left_out = ""
+    if isinstance(tokenizer, Tokenizer):
+        left_out = _rare_unknowns(sources, tokenizer, notes)
+    else:
+        tokenizer = _new_tokenizer(tokenizer, sources, parts[0], vocab_size or BPE_VOCAB_SIZE)
+    used = tokenizer
+    if any(each.has_conversations for each in sources) and not tokenizer.has_chat:
+        used = _with_chat(tokenizer)
+        if used.chat_template == BARE_TEMPLATE:
+            notes.append("The tokenizer cannot mark turns, so each is a line of text, and `chat` will not work.")
+        else:
+            tokenizer = used
+            notes.append("The tokenizer has no chat format, so turns are written as `User: ...` and `Assistant: ...`.")
+    training, scored = (tokenize_part(part, used, left_out) for part in parts)
+
+    kind = "conversation" if source.is_conversation.all() else "document"
+    amount = counted(source.characters, "character")
+    if source.documents > 1:
+        amount += f" in {counted(source.documents, kind)}"
+    share = f"{'last ' * (source.documents == 1)}{parts[1].characters / source.characters:.0%}"
+    return _corpus(source, amount, held_out.name if held_out else share, tokenizer, training, scored, notes)
+
+
+def tokenize_all(source: Source, tokenizer: Tokenizer) -> Tokens:
+    """All of `source`, in its own order, to be scored."""
+    if source.prepared and same_vocabulary(tokenizer, source.prepared[0].tokenizer):
+        tokens = with_tokenizer(source.prepared, tokenizer)
+    else:
+        source = as_text(source.name, source.prepared) if source.prepared else source
+        if unknown := tokenizer.unknown(sorted(source.alphabet)):
+            raise _no_token_for(unknown, source.name)
+        needs_chat = source.has_conversations and not tokenizer.has_chat
+        tokens = tokenize_part(in_order(source), _with_chat(tokenizer) if needs_chat else tokenizer)
+    if not tokens.targets:
+        raise UserError(f"{source.name} is too short to score: it needs at least two tokens.")
+    return tokens
+
+
+def _new_tokenizer(kind: str, sources: list[Source], training: Part, vocab_size: int) -> Tokenizer:
+    special_tokens: tuple[str, ...] = ()
+    if any(source.has_conversations for source in sources):
+        special_tokens = CHAT_TOKENS
+    elif training.source.documents > 1:
+        special_tokens = (END,)
+    if kind == "bpe":
+        characters = BPE_SAMPLE * training.source.characters // training.source.bytes
+        return LibraryTokenizer.train(training.sample(characters), vocab_size, special_tokens)
+    return CharTokenizer.fit("".join("".join(source.alphabet) for source in sources), special_tokens)
+
+
+def _with_chat(tokenizer: Tokenizer) -> Tokenizer:
+    return tokenizer.with_template(tokenizer.plain_template or BARE_TEMPLATE)
+
+
+def _rare_unknowns(sources: list[Source], tokenizer: Tokenizer, notes: list[str]) -> str:
+    """The characters that the tokenizer lacks, if they are too few to be worth stopping for."""
+    unknown = tokenizer.unknown(sorted(set().union(*(source.alphabet for source in sources))))
+    if not unknown:
+        return ""
+    found, without = 0, dict.fromkeys(map(ord, unknown))
+    for source in sources:
+        most = found + RARE_SHARE * source.characters
+        for text in in_order(source).sample(source.characters):
+            found += len(text) - len(text.translate(without))
+            if found > most:
+                raise _no_token_for(unknown, source.name)
+    notes.append(
+        f"Left out {counted(found, 'character')} that the model has no token for: {listed(map(repr, unknown))}."
+    )
+    return "".join(unknown)
+
+
+def _no_token_for(unknown: list[str], name: str) -> UserError:
+    return UserError(
+        f"The model has no token for {listed(map(repr, unknown))}, found in {name}: its training text had none. "
+        "Leave them out, or use a model trained with `--tokenizer bpe`, which reads any text."
+    )
+
+
+def _prepared(source: Source, held_out: Source | None, tokenizer: Tokenizer) -> Corpus:
+    training, *others = (with_tokenizer([tokens], tokenizer) for tokens in source.prepared)
+    if held_out:
+        which, scored = held_out.name, tokenize_all(held_out, tokenizer)
+    elif others:
+        which, scored = "val.bin", others[0]
+    else:
+        cut = training_length(len(training))
+        which, scored = "last 10%", with_tokenizer(source.prepared, tokenizer, cut)
+        training = with_tokenizer(source.prepared, tokenizer, 0, cut)
+    return _corpus(source, "prepared by nanoGPT", which, tokenizer, training, scored, [])
+
+
+def _corpus(
+    source: Source, amount: str, which: str, tokenizer: Tokenizer, training: Tokens, held_out: Tokens, notes: list[str]
+) -> Corpus:
+    if not training.targets or not held_out.targets:
+        raise UserError(f"{source.name} is too short to train on a part and hold out another. Give more text.")
+    if isinstance(tokenizer, CharTokenizer) and not source.prepared:
+        vocabulary = f"{len(tokenizer.characters):,} distinct"
+    else:
+        vocabulary = f"{len(training) + len(held_out):,} tokens from a vocabulary of {tokenizer.vocab_size:,}"
+    return Corpus(tokenizer, training, held_out, f"{source.name}: {amount}, {vocabulary}, {which} held out", notes)

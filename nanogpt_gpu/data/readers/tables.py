@@ -1,0 +1,137 @@
+"""Records from CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from nanogpt_gpu.data.readers import limits
+from nanogpt_gpu.data.readers.fields import named_fields
+from nanogpt_gpu.data.readers.files import File, text_of
+from nanogpt_gpu.data.wording import counted
+from nanogpt_gpu.errors import UserError
+
+SEPARATORS = ",;\t|"
+ONE_COLUMN = "\0"  # a separator that no text holds
+DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line
+SAMPLE_ROWS, MOST_TITLE_ROWS = 100, 20
+NOT_A_NAME = re.compile(r"[-+]?\d[\d\W]*|.*:")  # a number or a date, or a label as in "Exported:"
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header: int | None  # among the rows that are not blank
+    merit: tuple[bool, float, int]
+
+
+def table_records(file: File, field: str | None, note: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
+    quoted = file.suffix != ".tsv" or _quotes_are_paired(file)
+    with text_of(file) as text:
+        lines = text.lines()
+        first = next(lines, "")
+        declared = DECLARED_SEPARATOR.fullmatch(first)
+        sample = [first] * (not declared) + _sample(lines)
+        separators = declared[1] if declared else "\t" * (file.suffix == ".tsv") + SEPARATORS
+        layout = max((_layout(sample, separator, quoted, field) for separator in separators), key=lambda it: it.merit)
+        if layout.header is None:
+            raise UserError(f"{file.name} has no header. Add a first row that names the columns, such as `text`.")
+        rows = _rows(chain(sample, lines), layout.separator, quoted, strict=True)
+        line = 1 + bool(declared)  # where the next row starts
+        try:
+            # Titles are skipped as they were found, leniently.
+            titles = list(islice(_rows(sample, layout.separator, quoted), layout.header))
+            if titles:
+                note(f"Skipped {counted(len(titles), 'row')} above the header")
+                line += titles[-1][0]
+                rows = _rows(chain(sample[titles[-1][0] :], lines), layout.separator, quoted, strict=True)
+            start = line
+            header: list[str] = []
+            for read, cells in rows:
+                if not header:
+                    header, names = cells, _distinct(cells)
+                elif len(cells) > len(header):
+                    raise UserError(
+                        f"{file.name} has {len(cells)} cells at line {start + read - 1:,}, but its header has "
+                        f"{len(header)}. Put quotes around a text that holds {layout.separator!r}, or name the column."
+                    )
+                elif cells != header:  # as it is where files have been joined
+                    yield dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=True))
+                line = start + read
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise limits.record_too_long(file.name, line) from None
+            raise UserError(
+                f"{file.name} has a stray or unclosed quote in the row at line {line:,}. Inside a quoted cell, write "
+                'a quote twice: "".'
+            ) from None
+
+
+def _rows(lines: Iterable[str], separator: str, quoted: bool, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, without empty cells at their ends, each after the count of lines read."""
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+    for row in reader:
+        cells = [cell.removeprefix("\ufeff").strip() for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield reader.line_num, cells
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample, size = [], 0
+    for line in lines:
+        sample.append(line)
+        size += len(line)
+        if len(sample) > 10 * SAMPLE_ROWS or size > limits.RECORD // 32:
+            break
+    return sample
+
+
+def _layout(sample: list[str], separator: str, quoted: bool, field: str | None) -> Layout:
+    """Where the header is if this is the separator, and how well the rows bear that out."""
+    try:
+        rows = [cells for _, cells in islice(_rows(sample, separator, quoted), SAMPLE_ROWS)] or [[]]
+    except csv.Error:
+        return Layout(separator, 0, (False, 0, 0))
+    width = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1])[0]
+    top = list(enumerate(rows[:MOST_TITLE_ROWS]))
+    shaped = next((at for at, row in top if len(row) >= width and not any(map(NOT_A_NAME.fullmatch, row))), None)
+    # A row that names a text field is the header, unless it lies well inside the table, where it is data.
+    named = [at for at, row in top if (shaped is None or at <= shaped + 3) and named_fields(dict.fromkeys(row), field)]
+    named = [at for at in named if len(rows[at]) > 1 or len(named) == 1] or named
+    header = named[0] if named else shaped
+    if header is None:
+        return Layout(separator, None, (False, sum(len(row) == width > 1 for row in rows) / len(rows), width))
+    columns, body = len(rows[header]), rows[header:]
+    fitting = sum(1 < len(row) <= columns for row in body) / len(rows)
+    if (named and columns == 1) or (not named and len(rows[0]) == 1 and fitting < 0.6):
+        # A lone column has no separator, unless a spreadsheet has padded it with empty ones.
+        is_padded = any(line.rstrip("\n").endswith(separator) for line in sample[:1])
+        return Layout(separator if is_padded else ONE_COLUMN, header if named else 0, (bool(named), is_padded / 2, 1))
+    return Layout(separator, header, (bool(named), fitting, columns))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    seen = Counter[str]()
+    distinct = []
+    for name in names:
+        seen[name.casefold()] += 1
+        distinct.append(name if seen[name.casefold()] == 1 else f"{name} {seen[name.casefold()]}")
+    return distinct
+
+
+def _quotes_are_paired(file: File) -> bool:
+    """Spreadsheets quote cells in a TSV. Most programs do not, and to them a quote is only a character."""
+    with text_of(file) as text:
+        try:
+            for _ in csv.reader(text.lines(), delimiter="\t", strict=True):
+                pass
+        except csv.Error:
+            return False
+    return True
