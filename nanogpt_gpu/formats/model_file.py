@@ -12,9 +12,11 @@ from safetensors import safe_open
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
+from nanogpt_gpu.data.tokenizers.genai import GenaiTokenizer
 from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import Damaged, reading, replacing, save_arrays
+from nanogpt_gpu.formats.no_tokenizer import NoTokenizer
 from nanogpt_gpu.formats.stored import Arrays, Stored, check_claims
 from nanogpt_gpu.lora import LoraConfig
 
@@ -23,9 +25,12 @@ METADATA_KEY = "nanogpt_gpu"  # one key, since the order of several varies and e
 MODEL_FILE = "model.safetensors"
 RUNS = Path("runs")
 ADAPTERS, EXTRAS = "adapters/", "extra/"  # a tensor with neither prefix is a weight
+NO_EXTRAS: Mapping[str, Any] = {}
 MODEL_FIELDS = frozenset({"config", "tokenizer", "adapters", "attached", "gpt_class"})
 TOKENIZERS: dict[str, Callable[[Mapping[str, Any]], Tokenizer]] = {
     "char": CharTokenizer.from_json,
+    "genai": GenaiTokenizer.from_json,
+    "none": NoTokenizer.from_json,
     "library": LibraryTokenizer.from_json,
 }
 
@@ -50,7 +55,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 
-def save_model(path: Path, stored: Stored, extra_header: Mapping[str, Any] = {}, extra_arrays: Arrays = {}) -> None:
+def save_model(
+    path: Path, stored: Stored, extra_header: Mapping[str, Any] = NO_EXTRAS, extra_arrays: Arrays = NO_EXTRAS
+) -> None:
     if not isinstance(stored, Stored):  # SHIM
         return save_model(path, Stored(extra_header, extra_arrays, stored))
     if taken := MODEL_FIELDS & extra_header.keys():
