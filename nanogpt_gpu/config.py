@@ -9,8 +9,8 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.attention import LARGEST_HEAD
+from nanogpt_gpu.ops.matmul import ACTIVATIONS
 from nanogpt_gpu.ops.rope_cache import checked_scaling
-from nanogpt_gpu.ops.unary import ACTIVATIONS
 from nanogpt_gpu.tensors import Shape
 
 _CLASSIC = {"embedding_norm": False, "qk_norm": "none", "norm_gain": True}

@@ -9,6 +9,8 @@ import numpy as np
 
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops import LowRank
+from nanogpt_gpu.ops.matmul.kernel import product
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.tensors import Shape
 from nanogpt_gpu.weights import Weights
@@ -56,25 +58,62 @@ class Lora:
     config: LoraConfig
     weights: Weights
 
-    @classmethod
-    def build(
-        cls,
-        config: LoraConfig,
-        model: GPTConfig,
-        arrays: Mapping[str, np.ndarray] | None,
-        device: Device,
-        packed_f16: bool,
-        seed: int,
-    ) -> "Lora":
-        """Without `arrays`, each `b` starts at zero, so that a new adapter changes nothing."""
-        shapes, rng = config.weight_shapes(model), np.random.default_rng(seed)
+    def low_rank(self, name: str) -> LowRank | None:
+        """What the adapter adds to the matrix `name`."""
+        a = self.weights.get(f"{name}.a")
+        return None if a is None else LowRank(a, self.weights[f"{name}.b"], self.config.scale)
+
+
+class Adaptable:
+    """The part of a GPT that keeps adapters by name. One of them at most is attached, and acts."""
+
+    config: GPTConfig
+    weights: Weights
+    device: Device
+    packed_f16: bool
+
+    def __init__(self) -> None:
+        self.adapters: dict[str, Lora] = {}
+        self.attached: str | None = None
+        self.revision = 0  # changes whenever recorded launches would go stale
+
+    def add_lora(
+        self, name: str, config: LoraConfig, arrays: Mapping[str, np.ndarray] | None = None, seed: int = 0
+    ) -> Lora:
+        """A new adapter, not yet attached. Without `arrays` each `b` starts at zero, so that it changes nothing."""
+        if not isinstance(name, str) or not name:
+            raise UserError(f"An adapter's name must be some text, not {name!r}.")
+        if name in self.adapters:
+            raise UserError(f"The model already has an adapter named {name!r}. Choose another name.")
+        shapes, rng = config.weight_shapes(self.config), np.random.default_rng(seed)
         if arrays is None:
             arrays = {
-                name: rng.uniform(-1, 1, shape) * shape[0] ** -0.5 if name.endswith(".a") else np.zeros(shape)
-                for name, shape in shapes.items()
+                part: rng.uniform(-1, 1, shape) * shape[0] ** -0.5 if part.endswith(".a") else np.zeros(shape)
+                for part, shape in shapes.items()
             }
-        return cls(config, Weights(arrays, device, packed_f16, shapes))
+        self.adapters[name] = Lora(config, Weights(arrays, self.device, self.packed_f16, shapes))
+        return self.adapters[name]
 
-    def change(self, name: str) -> np.ndarray:
-        """What the adapter adds to the matrix `name`."""
-        return np.asarray(self.config.scale * self.weights[f"{name}.a"].numpy() @ self.weights[f"{name}.b"].numpy())
+    def attach(self, name: str) -> None:
+        if name not in self.adapters:
+            raise UserError(f"The model has no adapter named {name!r}. It has {', '.join(self.adapters) or 'none'}.")
+        self.attached = name
+        self.revision += 1
+
+    def detach(self) -> None:
+        self.attached = None
+        self.revision += 1
+
+    def merge(self) -> None:
+        """Add the attached adapter to the weights for good, and forget it. The model's results stay the same."""
+        if self.attached is None:
+            raise UserError("No adapter is attached, so there is nothing to merge. Call attach(name) first.")
+        for name, weight in self.weights.items():
+            if (change := self.low_rank(name)) is not None:
+                a, b, scale = change
+                weight.assign(product(weight.new(), a, b, addend=weight, scales=(scale, 1.0)))
+        del self.adapters[self.attached]
+        self.detach()
+
+    def low_rank(self, name: str) -> LowRank | None:
+        return None if self.attached is None else self.adapters[self.attached].low_rank(name)

@@ -5,25 +5,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.shards import joined, shard_shapes, shards_of
 from nanogpt_gpu.registry import ceil_div
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.gpu import Gpu
-from nanogpt_gpu.tensors import F32, Shape, Tensor, empty, stored_size
+from nanogpt_gpu.tensors import F32, Shape, Tensor, empty, in_octets, stored_size
 
 CHUNK = 1024  # each weight starts on a chunk, which meets every device's alignment and is one workgroup's share
 
 
 @dataclass(frozen=True)
 class Bank:
-    """One flat buffer of shape (chunks, CHUNK), and where each weight lies in it."""
+    """One flat buffer of shape (chunks, CHUNK), and where each weight, or shard of a weight, lies in it."""
 
     shapes: dict[str, Shape]
     chunks: dict[str, range]
     values: Tensor
     packed: Tensor | None
 
-    def views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {name: flat.view(shape, self.chunks[name].start * CHUNK) for name, shape in self.shapes.items()}
+    def views(self) -> dict[str, Tensor]:
+        views = {}
+        for name, shape in self.shapes.items():
+            start = self.chunks[name].start * CHUNK
+            views[name] = self.values.view(shape, start)
+            views[name].packed_copy = None if self.packed is None else self.packed.view(shape, start)
+        return views
 
 
 class Weights(Mapping[str, Tensor]):
@@ -36,14 +43,10 @@ class Weights(Mapping[str, Tensor]):
         packed_f16: bool,
         shapes: Mapping[str, Shape] | None = None,
     ) -> None:
-        arrays = {name: arrays[name] for name in shapes or arrays}
-        self.banks = [_bank(shapes, device, packed_f16) for shapes in _partition(arrays, device)]
-        views: dict[str, Tensor] = {}
-        for bank in self.banks:
-            views |= bank.views(bank.values)
-            for name, copy in (bank.views(bank.packed) if bank.packed is not None else {}).items():
-                views[name].packed_copy = copy
-        self._tensors = {name: views[name] for name in arrays}
+        """`arrays` may hold any kind of float, and may read each from a file when it is asked for."""
+        shapes = shapes or {name: np.shape(array) for name, array in arrays.items()}
+        self.banks = [_bank(some, device, packed_f16) for some in _partition(shapes, device)]
+        self._tensors = joined(bank.views() for bank in self.banks)
         self.load(arrays)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -56,12 +59,17 @@ class Weights(Mapping[str, Tensor]):
         return len(self._tensors)
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Overwrite every weight, with one upload for each bank."""
+        """Overwrite every weight. The host holds one of them in f32 at a time."""
+        if missing := sorted(self.keys() - set(arrays), key=list(self).index):
+            raise UserError(f"There is no value for the weight {missing[0]}, of shape {self[missing[0]].shape}.")
+        for name, weight in self.items():
+            array = np.asarray(arrays[name])
+            if array.shape != weight.shape:
+                raise UserError(f"The weight {name} must have shape {weight.shape}, not {array.shape}.")
+            for rows, shard in shards_of(weight).items():
+                _fill(shard, array.reshape(-1, weight.width)[rows.start : rows.stop])
         for bank in self.banks:
-            flat = np.zeros(bank.values.shape, F32)
-            for name, place in self._places(bank, flat).items():
-                place[...] = arrays[name]
-            bank.values.assign(flat)
+            bank.values.mark_changed()
             if bank.packed is not None:
                 bank.packed.assign(bank.values)
 
@@ -69,40 +77,45 @@ class Weights(Mapping[str, Tensor]):
         return self.numpy_later()()
 
     def numpy_later(self) -> Callable[[], dict[str, np.ndarray]]:
-        """Start to read the present values back. Calling the result waits for them."""
+        """Start to read the present values back, a bank at a time. Calling the result waits for them."""
         reads = [(bank, bank.values.numpy_later()) for bank in self.banks]
 
         def wait() -> dict[str, np.ndarray]:
-            arrays = {name: x for bank, read in reads for name, x in self._places(bank, read()).items()}
-            return {name: np.ascontiguousarray(arrays[name]) for name in self}
+            found: dict[str, list[np.ndarray]] = {name: [] for name in self}
+            for bank, read in reads:
+                flat = read()
+                for name, shape in bank.shapes.items():
+                    stored = flat[bank.chunks[name].start :].ravel()[: stored_size(shape, bank.values.device)]
+                    found[name].append(stored.reshape(*shape[:-1], -1)[..., : shape[-1]])
+            return {name: np.concatenate(xs) if xs[1:] else np.ascontiguousarray(xs[0]) for name, xs in found.items()}
 
         return wait
 
-    @staticmethod
-    def _places(bank: Bank, flat: np.ndarray) -> dict[str, np.ndarray]:
-        places = {}
-        for name, shape in bank.shapes.items():
-            stored = flat[bank.chunks[name].start :].ravel()[: stored_size(shape, bank.values.device)]
-            places[name] = stored.reshape(*shape[:-1], -1)[..., : shape[-1]]
-        return places
+
+def _fill(weight: Tensor, rows: np.ndarray) -> None:
+    if isinstance(weight.device, Gpu):
+        weight.device.write(weight.data, in_octets(np.asarray(rows, F32, order="C")))
+    else:
+        weight.data[...] = rows.reshape(weight.shape)
 
 
 def _chunk_count(shape: Shape, device: Device) -> int:
     return ceil_div(stored_size(shape, device), CHUNK)
 
 
-def _partition(arrays: Mapping[str, np.ndarray], device: Device) -> list[dict[str, Shape]]:
+def _partition(shapes: Mapping[str, Shape], device: Device) -> list[dict[str, Shape]]:
     """The weights in order, cut wherever a bank would pass the device's binding limit."""
     room = device.limits.binding_bytes // (4 * CHUNK) if isinstance(device, Gpu) else float("inf")
     banks: list[dict[str, Shape]] = [{}]
     used = 0
-    for name, array in arrays.items():
-        count = _chunk_count(array.shape, device)
-        if used and used + count > room:
-            banks.append({})
-            used = 0
-        banks[-1][name] = array.shape
-        used += count
+    for name, whole in shapes.items():
+        for shape in shard_shapes(whole, device):
+            count = _chunk_count(shape, device)
+            if name in banks[-1] or (used and used + count > room):
+                banks.append({})
+                used = 0
+            banks[-1][name] = shape
+            used += count
     return banks
 
 
@@ -113,7 +126,13 @@ def _bank(shapes: dict[str, Shape], device: Device, packed_f16: bool) -> Bank:
         end = chunks[name].stop
     values = empty((end, CHUNK), device)
     packed = values.new(packed_f16=True) if packed_f16 else None
-    for flat in (values, packed):
-        if flat is not None:
-            flat.assign(0.0)
+    if isinstance(device, Gpu):
+        for name, shape in shapes.items():  # only the gaps need zeros, since `load` writes the rest
+            if gap := -stored_size(shape, device) % CHUNK:
+                start = chunks[name].stop * CHUNK - gap
+                device.write(values.view((gap,), start).data, np.zeros(gap, F32))
+    else:
+        for flat in (values, packed):
+            if flat is not None:
+                flat.data = np.zeros(flat.shape, flat.dtype)  # the system gives these pages only when they are used
     return Bank(shapes, chunks, values, packed)

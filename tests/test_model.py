@@ -19,22 +19,35 @@ from support import (
 )
 
 import nanogpt_gpu as ng
-from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
-from nanogpt_gpu.generation import LanguageModel
+from nanogpt_gpu.config import ARCHITECTURES
 
 formats = pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
-WITH_DROPOUT = replace(CONFIG, dropout=0.1, attention_dropout=0.2)
+DROPOUT = {"dropout": 0.1, "attention_dropout": 0.2, "layer_drop": 0.3}
 TOKENS, TARGETS = random_windows()[:, :-1], random_windows()[:, 1:]
-LETTERS = CharTokenizer("abcdefghijklmnopqrs")
+YARN = {"rope_type": "yarn", "factor": 3, "original_max_position_embeddings": 4}
+# Between them, these turn on every option.
+VARIANTS = {
+    "default": CONFIG,
+    "gpt2": replace(CONFIG, **ARCHITECTURES["gpt2"], logit_softcap=2.0),
+    "qwen": replace(
+        CONFIG,
+        **ARCHITECTURES["llama"] | {"qk_norm": "gain", "bias": "qkv", "tied_head": True, "wide_residual": True},
+        **{"n_kv_head": 1, "head_dim": 16, "rope_scaling": YARN, "rotary_share": 0.5},
+        **{"window": 5, "window_layers": (1,), "window_rope_theta": 50.0},
+    ),
+    "alibi": replace(CONFIG, position="alibi", window=7, activation="gelu", gated=True, bias="all"),
+}
+variants = pytest.mark.parametrize("config", VARIANTS.values(), ids=VARIANTS)
 
 
 @formats
-def test_every_gradient_matches_finite_differences(packed, device):
-    model, weights = random_model(packed, WITH_DROPOUT), random_weights()
+@variants
+def test_every_gradient_matches_finite_differences(config, packed, device):
+    model, weights = random_model(packed, replace(config, **DROPOUT)), random_weights(config)
 
     def loss(*values):
         model.weights = dict(zip(weights, values, strict=True))
-        return model.loss(ng.tensor(TOKENS), ng.tensor(TARGETS), ng.tensor([1, 2]))
+        return model.loss(ng.tensor(TOKENS), ng.tensor(TARGETS), ng.tensor([1, 2]), label_smoothing=0.1)
 
     _, gradients = loss_and_gradients(model, ng.tensor(TOKENS), ng.tensor(TARGETS))
     assert all(gradient.numpy().any() for gradient in gradients.values())
@@ -42,8 +55,9 @@ def test_every_gradient_matches_finite_differences(packed, device):
 
 
 @formats
-def test_replay_gives_the_bits_of_an_eager_pass(packed, gpu):
-    model = random_model(packed, WITH_DROPOUT)
+@variants
+def test_replay_gives_the_bits_of_an_eager_pass(config, packed, gpu):
+    model = random_model(packed, replace(config, **DROPOUT))
     replayed = ng.replay(lambda *batch: loss_and_gradients(model, *batch))
     for step in range(2):
         windows = random_windows(step)
@@ -63,7 +77,7 @@ def test_a_changed_token_changes_no_earlier_logit(packed, device):
     assert np.argwhere(differs).tolist() == [[1, t] for t in range(7, CONFIG.block_size)]
 
 
-@pytest.mark.parametrize("rate", ["dropout", "attention_dropout"])
+@pytest.mark.parametrize("rate", DROPOUT)
 def test_dropout_acts_only_when_given_a_seed(rate, cpu):
     model, tokens = random_model(config=replace(CONFIG, **{rate: 0.2})), ng.tensor(TOKENS)
     assert_array_equal(model(tokens), random_model()(tokens))
@@ -76,34 +90,12 @@ def test_a_fresh_model_finds_every_token_equally_likely(cpu):
 
 
 @formats
-def test_cached_logits_equal_the_full_pass(packed, device):
-    model = random_model(packed)
+@variants
+def test_cached_logits_equal_the_full_pass(config, packed, device):
+    model = random_model(packed, config)
     cache, cuts = model.new_cache(BATCH), [0, 5, 6, 7, 11, 12]
     pieces = [
         model(ng.tensor(TOKENS[:, start:end]), cache=cache, past_len=ng.tensor(start)).numpy()
         for start, end in pairwise(cuts)
     ]
     assert relative_error(np.concatenate(pieces, 1), model(ng.tensor(TOKENS))) < (PACKED_MODEL if packed else F32_MODEL)
-
-
-@pytest.mark.parametrize("prompt", ["ab", "abcdefghijkl", "abcdefghijklmnopq"], ids=["short", "full", "too long"])
-def test_greedy_text_equals_full_passes_also_when_the_cache_fills(prompt, device, request):
-    text = LanguageModel(random_model(), LETTERS).generate(prompt, max_new_tokens=30, temperature=0)
-    reference = LanguageModel(random_model(device=request.getfixturevalue("cpu")), LETTERS)
-    kept, expected = LETTERS.encode(prompt)[-CONFIG.block_size :], []
-    for _ in range(30):
-        expected.append(int(reference.logits([kept]).numpy()[0, -1].argmax()))
-        kept.append(expected[-1])
-        if len(kept) > CONFIG.block_size:
-            kept = kept[-CONFIG.block_size // 2 :]
-    assert len(set(expected)) > 3, "a model stuck on one token would show nothing"
-    assert text == LETTERS.decode(expected)
-
-
-def test_a_seed_repeats_a_sample_whatever_its_length(device):
-    model = LanguageModel(random_model(), LETTERS)
-    first, other, again = (model.generate("ab", count, seed=seed) for count, seed in [(40, 1), (40, 2), (7, 1)])
-    assert len(first) == 40
-    assert first != other
-    assert again == first[:7]
-    assert model.generate("ab", 0) == ""

@@ -55,7 +55,7 @@ def case(name: str, function: Callable[..., Any], *inputs: Floats | Ids, has_gra
 
 
 def _mask(like: Tensor, rate: float = 0.3) -> ops.Dropout:
-    return ops.Dropout(rate, tensor([7, 3], device=like.device), site=5)
+    return ops.Dropout(rate, tensor([7, 3, 11], device=like.device), site=5)
 
 
 def _attention(name: str, q: Shape, kv: Shape | None = None, scores: float = 1.0, **options: Any) -> Case:
@@ -65,12 +65,13 @@ def _attention(name: str, q: Shape, kv: Shape | None = None, scores: float = 1.0
     return case(f"attention {name}", attend, x(*q, scale=scores), x(*(kv or q)), x(*(kv or q)))
 
 
-def _decode(name: str, heads: int, kv_heads: int, size: int, past: int, norm_eps: float | None) -> Case:
+def _decode(
+    name: str, heads: int, kv_heads: int, size: int, past: int, rope: ops.RopeCache | None, **options: Any
+) -> Case:
     def decode(*qkv: Tensor) -> list[Tensor]:
         cache = ops.KVCache((2, kv_heads, past + 2, size), qkv[0].device, qkv[0].packed_f16)
-        rope = ops.RopeCache(size // 2 * 2, past + 2)
         return [
-            cache.attend(q, k, v, rope, tensor(start, device=q.device), norm_eps)
+            cache.attend(q, k, v, rope, tensor(start, device=q.device), **options)
             for start, stop in ((0, past), (past, past + 1), (past + 1, past + 2))
             for q, k, v in [[part[:, :, start:stop] for part in qkv]]
         ]
@@ -84,8 +85,13 @@ def _twice(x: Tensor, first: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor
     return first(x), x * 3
 
 
-def _rope(rotary_dim: int) -> ops.RopeCache:
-    return ops.RopeCache(rotary_dim, 64)
+def _rope(rotary_dim: int, scaling: str | None = None, length: int = 64) -> ops.RopeCache:
+    stretch = {"rope_type": scaling, "factor": 4, "original_max_position_embeddings": 8} if scaling else None
+    return ops.RopeCache(rotary_dim, length, scaling=stretch)
+
+
+def _adapted(weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, **options: Any) -> ops.Affine:
+    return ops.Affine(weight, bias, ops.LowRank(a, b, 0.5), **options)
 
 
 ELEMENTWISE = [
@@ -99,6 +105,9 @@ ELEMENTWISE = [
     case("add", lambda a, b: a + b, x(3, 1100), x(3, 1100)),
     case("add bias", lambda a, b: a + b, x(2, 7, 65), w(65)),
     case("add mixed", lambda a, b: a + 0.5 * b, x(7, 9), w(7, 9)),
+    case("scaled_add", ops.scaled_add, x(7, 9), w(7, 9), w()),
+    case("gated_silu", ops.gated_silu, x(7, 13, scale=2), x(7, 13)),
+    case("softcap", ops.softcap, x(7, 13, scale=3), x(13, positive=True)),
     case("subtract broadcast", lambda a, b: a - b, x(5, 1, 9), x(4, 1)),
     case("multiply broadcast", lambda a, b: a * b, x(2, 1, 3, 1), x(4, 1, 5)),
     case("divide", lambda a, b: a / b, x(7, 5), x(7, 1, positive=True)),
@@ -107,6 +116,7 @@ ELEMENTWISE = [
     case("whole powers", lambda a: (a**2, a**3, a**0), x(7, 5)),
     case("power", lambda a, b: a**b, x(7, 5, positive=True), x(7, 5)),
     case("dropout", lambda a: ops.dropout(a, _mask(a)), x(3, 7, 65)),
+    case("drop_sequences", lambda a: ops.drop_sequences(a, _mask(a)), x(9, 2, 5)),
 ]
 SHAPES = [
     case("reshape aligned", lambda a: a.reshape(4, -1), x(2, 6, 16)),
@@ -142,6 +152,7 @@ NORMS = [
     case("rms_norm residual", lambda a, g, r: ops.rms_norm(a, g, 0.1, offset=1, residual=r), x(7, 9), w(9), x(7, 9)),
     case("rms_norm_grad", ops.rms_norm_grad, x(7, 1031), x(7, 1031), has_gradient=False),
     case("rms_norm_grad gamma", ops.rms_norm_grad, x(7, 1031), x(7, 1031), w(1031), has_gradient=False),
+    case("rms_norm, narrowed", lambda a, g: ops.rms_norm(a, g, packed_f16=True), w(7, 9), w(9)),
     case("layer_norm", ops.layer_norm, x(2, 7, 100), w(100), w(100)),
 ]
 ROTATIONS = [
@@ -155,12 +166,24 @@ ROTATIONS = [
         lambda q, k, past: ops.rope_qk(q, k, _rope(20), past, norm_eps=1e-6),
         *(x(2, 6, 7, 20), x(2, 2, 7, 20), Ids((), 50)),
     ),
+    case("rope_qk normed, yarn", lambda q, k: ops.rope_qk(q, k, _rope(6, "yarn"), norm_eps=1e-6), *[x(2, 1, 7, 9)] * 2),
+    case("rope dynamic", lambda a: ops.rope(a, _rope(10, "dynamic", 9000), 8990), x(2, 3, 7, 13)),
+    case(
+        "rope dynamic, halves, positions",
+        lambda a, at: ops.rope(a, _rope(10, "dynamic"), interleaved=False, positions=at),
+        *(x(2, 3, 7, 13), Ids((2, 7), 50)),
+    ),
 ]
 TOKENS = [
     case("embedding", ops.embedding, x(65, 100), Ids((3, 7), 65)),
     case("embedding many tokens", lambda t, i: _twice(t, lambda t: ops.embedding(t, i)), w(5, 9), Ids((9, 301), 5)),
     case("embedding many rows", lambda t, i: ops.embedding(t, i, packed_f16=True), w(4099, 3), Ids((1500,), 4099)),
     case("embedding wide", ops.embedding, w(3, 1031), Ids((7,), 3)),
+    case(
+        "embedding adapted",
+        lambda t, a, b, i: ops.embedding(_adapted(t, a, b), i),
+        *(x(65, 20), w(65, 3), w(3, 20), Ids((3, 7), 65)),
+    ),
     case("cross_entropy", ops.cross_entropy, x(3, 7, 65, scale=3), Ids((3, 7), 65)),
     case("cross_entropy wide", ops.cross_entropy, x(3, 5003, scale=3), Ids((3,), 5003)),
     case(
@@ -186,6 +209,33 @@ PRODUCTS = [
     case("qkv one token, normed", lambda a, b: ops.qkv(ops.Normed(a), b, 2), x(2, 1, 100), w(100, 48)),
     case("mlp one token, normed", lambda a, b, c: ops.mlp(ops.Normed(a, 0.1), b, c), x(1, 13), w(13, 9), w(9, 5)),
     case("qkv one token", lambda a, b: ops.qkv(a, b, 2), x(2, 1, 16), w(16, 48)),
+    case("qkv bias", lambda a, b, c: ops.qkv(a, b, 2, 1, bias=c), x(2, 19, 20), w(20, 32), w(32)),
+    case(
+        "qkv adapted, odd heads",
+        lambda a, *layer: ops.qkv(a, _adapted(*layer), 2, 1),
+        *(x(2, 19, 20), w(20, 20), w(20, 3), w(3, 20), w(20)),
+    ),
+    case(
+        "linear adapted, transposed",
+        lambda a, *layer: ops.linear(a, _adapted(*layer, transposed=True)),
+        *(x(37, 20), w(13, 20), w(13, 3), w(3, 20), w(13)),
+    ),
+    case(
+        "linear one token, transposed, with a gain",
+        lambda a, gain, b, c: ops.linear(ops.Normed(a, 0.1, gain, True), ops.Affine(b, c, transposed=True)),
+        *(w(2, 100), w(100), w(65, 100), w(65)),
+    ),
+    case(
+        "mlp biases, wide residual",
+        lambda a, up, b, down, c, r: ops.mlp(
+            a, ops.Affine(up, b), ops.Affine(down, c), "gelu", residual=r, packed_f16=False
+        ),
+        *(x(37, 20), w(20, 83), w(83), w(83, 20), w(20), w(37, 20)),
+    ),
+    *[
+        case(f"mlp gated {f}", lambda a, g, u, d, f=f: ops.mlp(a, u, d, f, gate=g), x(9, 7), w(7, 9), w(7, 9), w(9, 5))
+        for f in ("silu", "gelu")
+    ],
 ]
 ATTENTION = [
     _attention("causal", (2, 2, 70, 32)),
@@ -197,8 +247,16 @@ ATTENTION = [
     _attention("one query", (1, 2, 1, 64), (1, 2, 45, 64)),
     _attention("long", (1, 1, 9, 8), (1, 1, 1101, 8)),
     _attention("largest head", (1, 1, 19, 256)),
-    _decode("long", 1, 1, 64, past=300, norm_eps=1e-8),
-    _decode("grouped", 4, 2, 72, past=1, norm_eps=None),
-    _decode("odd head", 2, 2, 21, past=5, norm_eps=1e-8),
+    _attention("alibi, grouped", (2, 6, 37, 16), (2, 2, 45, 16), alibi=True),
+    _attention("alibi, not causal", (1, 2, 41, 8), (1, 2, 19, 8), alibi=True, causal=False),
+    _attention("window", (1, 2, 150, 16), window=21, dropout=True),
+    _attention("window, keys that no query sees", (1, 4, 19, 16), (1, 2, 150, 16), window=3, alibi=True),
+    _attention("window, not causal", (1, 1, 100, 8), (1, 1, 150, 8), window=18, causal=False),
+    _decode("long", 1, 1, 64, 300, _rope(64, length=302), norm_eps=1e-8),
+    _decode("grouped", 4, 2, 72, 1, _rope(72)),
+    _decode("odd head", 2, 2, 21, 5, _rope(20), norm_eps=1e-8),
+    _decode("dynamic, partial", 2, 1, 16, 20, _rope(10, "dynamic"), norm_eps=1e-8),
+    _decode("yarn", 2, 1, 16, 20, _rope(10, "yarn"), norm_eps=1e-8),
+    _decode("alibi, window", 3, 1, 16, 40, None, alibi=True, window=9),
 ]
 CASES = [*ELEMENTWISE, *SHAPES, *REDUCTIONS, *NORMS, *ROTATIONS, *TOKENS, *PRODUCTS, *ATTENTION]

@@ -11,6 +11,13 @@ add = Elementwise("add", Formula("a, b", "a + b", np.add), lambda dy: dy, lambda
 subtract = Elementwise(
     "subtract", Formula("a, b", "a - b", np.subtract), lambda dy: dy, lambda dy: -dy, keeps_integers=True
 )
+scaled_add = Elementwise(
+    "scaled_add",
+    Formula("a, b, scale", "a + scale * b", lambda a, b, scale: a + scale * b),
+    lambda dy: dy,
+    Formula("scale, dy", "scale * dy", np.multiply),
+    Formula("b, dy", "b * dy", np.multiply),
+)
 multiply = Elementwise(
     "multiply",
     SCALE,

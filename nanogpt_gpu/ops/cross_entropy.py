@@ -5,6 +5,7 @@ import numpy as np
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
 from nanogpt_gpu.ops.rows import RowLayout, row_layout
+from nanogpt_gpu.ops.shards import rows_of, shards_of
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tape import Gradients, Needs, record, record_gradients
@@ -85,8 +86,8 @@ def _scatter_sub_numpy(
     return out
 
 
-def _params(x: Tensor, labels: Tensor, ignored: int, smoothing: float) -> dict[str, float]:
-    sizes = {"rows": x.rows, "width": x.width, "label_width": labels.width}
+def _params(x: Tensor, rows: range, labels: Tensor, ignored: int, smoothing: float) -> dict[str, float]:
+    sizes = {"rows": len(rows), "first": rows.start, "width": x.width, "label_width": labels.width}
     return {**sizes, "ignored": int(ignored) % 2**32, "smoothing": smoothing}
 
 
@@ -95,10 +96,11 @@ def _cross_entropy_wgsl(
     loss: Tensor, count: Tensor, stats: Tensor, x: Tensor, labels: Tensor, *, ignored: int, smoothing: float
 ) -> None:
     layout = row_layout(x.width)
-    launch(
-        ROWS, layout.groups(x.rows), {"x": x, "labels": labels}, {"stats": stats, "fault": fault_of(x)},
-        _params(x, labels, ignored, smoothing), label="CrossEntropy", layout=layout,
-    )  # fmt: skip
+    for rows, shard in shards_of(x).items():
+        launch(
+            ROWS, layout.groups(len(rows)), {"x": shard, "labels": labels}, {"stats": stats, "fault": fault_of(x)},
+            _params(x, rows, labels, ignored, smoothing), label="CrossEntropy", layout=layout,
+        )  # fmt: skip
     launch(
         MEAN, 1, {"stats": stats}, {"loss": loss, "count": count}, {"rows": x.rows},
         label="CrossEntropy mean", layout=RowLayout(THREADS),
@@ -118,8 +120,10 @@ def _scatter_sub_wgsl(
     smoothing: float,
 ) -> None:
     layout = row_layout(x.width)
-    launch(
-        SCATTER_SUB, layout.groups(x.rows), {"x": x, "labels": labels, "dy": dy, "stats": stats, "count": count},
-        {"out": out, "fault": fault_of(x)}, _params(x, labels, ignored, smoothing),
-        label="EfficientScatterSub", layout=layout,
-    )  # fmt: skip
+    for rows, shard in shards_of(x).items():
+        launch(
+            SCATTER_SUB, layout.groups(len(rows)),
+            {"x": shard, "labels": labels, "dy": dy, "stats": stats, "count": count},
+            {"out": rows_of(out, rows), "fault": fault_of(x)}, _params(x, rows, labels, ignored, smoothing),
+            label="EfficientScatterSub", layout=layout,
+        )  # fmt: skip

@@ -9,12 +9,12 @@ fn compute(group: u32, thread: u32) {
   if (row >= p.rows || lane != 0) { return; }
 
   var counted = vec2f();  // the row's loss, and 1
-  let label = element_labels(stored_index(row, p.label_width));
+  let label = element_labels(stored_index(p.first + row, p.label_width));
   if (u32(label) != p.ignored && check_id(label, p.width)) {
     var expected = element_x(4 * base + u32(label));
     if (p.smoothing > 0) { expected = mix(expected, summary.z / f32(p.width), p.smoothing); }
     counted = vec2f(log(summary.y) + (summary.x - expected), 1);
   }
-  store_stats(2 * row, vec4f(summary.x, 1 / summary.y, counted));
-  store_stats(2 * row + 1, vec4f());
+  store_stats(2 * (p.first + row), vec4f(summary.x, 1 / summary.y, counted));
+  store_stats(2 * (p.first + row) + 1, vec4f());
 }

@@ -1,7 +1,7 @@
 """Dropout. A mask is never stored: any kernel recomputes it from (seed, step, site, index)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.devices import CPU, OPENED, Device
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tape import record
-from nanogpt_gpu.tensors import Shape, Tensor, in_float64, padded, tensor
+from nanogpt_gpu.tensors import I32, Shape, Tensor, in_float64, padded, tensor
 
 PROGRAM = Program("ops/dropout.wgsl", access="octet", exceptions={"seed": "uniform"})
 GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: multiplying by it spreads consecutive indices
@@ -23,11 +23,16 @@ _seed = 0
 
 @dataclass(frozen=True)
 class Dropout:
-    """One mask. `seed` holds the integers (seed, step); `site` tells the masks of one step apart."""
+    """One mask. `seed` holds the integers (seed, step); `site` tells the masks of one step apart.
+
+    With (seed, step, first), the masked tensor is the part of a larger batch that starts at sequence
+    `first`, and gets that part of the larger batch's mask.
+    """
 
     rate: float
     seed: Tensor
     site: int = 0
+    sequences: int = 1  # in the masked tensor; the op fills this in
 
     @property
     def threshold(self) -> int:
@@ -40,18 +45,23 @@ class Dropout:
 
     def keeps(self, shape: Shape) -> np.ndarray:
         """The mask, as random.wgsl computes it: each hash serves two neighbours in a padded row."""
-        width = shape[-1] if shape else 1
-        bits = random_bits(self.seed.numpy(), self.site, math.prod(shape[:-1]) * padded(width) // 2)
+        width, seed = shape[-1] if shape else 1, self.seed.numpy().ravel()
+        start = int(seed[2:].sum()) * _hashes(shape) // self.sequences
+        bits = random_bits(seed[:2], self.site, _hashes(shape), start)
         return (bits.view(np.uint16).reshape(-1, padded(width))[:, :width] >= self.threshold).reshape(shape)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         return np.where(self.keeps(x.shape), x * self.scale, 0)
 
 
-def random_bits(seed: np.ndarray, site: int, count: int) -> np.ndarray:
+def _hashes(shape: Shape) -> int:
+    return math.prod(shape[:-1]) * padded(shape[-1] if shape else 1) // 2
+
+
+def random_bits(seed: np.ndarray, site: int, count: int, start: int = 0) -> np.ndarray:
     first, second = seed.astype(np.uint32).reshape(2, 1)
     key = _mix(_mix(_mix(first + np.uint32(GOLDEN)) + second) + np.uint32(site))
-    return _mix(np.arange(count, dtype=np.uint32) * np.uint32(GOLDEN) + key)
+    return _mix((np.arange(count, dtype=np.uint32) + np.uint32(start % 2**32)) * np.uint32(GOLDEN) + key)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
@@ -75,16 +85,19 @@ def _counter(device: Device) -> Tensor:
     return _counters[device]
 
 
-def as_dropout(op: str, dropout: Dropout | float | None, device: Device) -> Dropout | None:
-    """What an op's `dropout` argument means. A bare rate draws a new mask on each call, replayed or not."""
+def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout | None:
+    """What an op's `dropout` means for the batch `x`. A bare rate draws a new mask on each call, replayed or not."""
     rate = dropout.rate if isinstance(dropout, Dropout) else dropout or 0.0
     if not 0 <= rate < 1:
         raise UserError(f"{op}: the dropout rate must be at least 0 and below 1, not {rate}.")
     if rate == 0:
         return None
     if isinstance(dropout, Dropout):
-        return dropout
-    counter = _counter(CPU if in_float64.get() else device)
+        seed = dropout.seed
+        if not isinstance(seed, Tensor) or seed.dtype != I32 or seed.shape not in ((2,), (3,)):
+            raise UserError(f"{op}: a dropout seed is a tensor of the integers (seed, step) or (seed, step, first).")
+        return replace(dropout, sequences=len(x) if x.ndim > 1 else 1)
+    counter = _counter(CPU if in_float64.get() else x.device)
     seed = counter + np.array([0, 1])
     counter.assign(seed)
     return Dropout(rate, seed)
@@ -94,17 +107,29 @@ def seed_of(mask: Dropout | None) -> Tensor | None:
     return mask.seed if mask else None
 
 
-def mask_params(mask: Dropout | None) -> dict[str, float]:
-    return {"site": mask.site, "threshold": mask.threshold, "keep_scale": mask.scale} if mask else {}
+def mask_params(mask: Dropout | None, shape: Shape) -> dict[str, float]:
+    """What mask.wgsl needs to mask a tensor of `shape`."""
+    if mask is None:
+        return {}
+    hashes = _hashes(shape) // mask.sequences % 2**32
+    return {"site": mask.site, "threshold": mask.threshold, "keep_scale": mask.scale, "sequence_hashes": hashes}
 
 
 def dropout(x: Tensor, rate: Dropout | float | None) -> Tensor:
     """Zero each element with probability `rate`, and scale the rest up to keep the mean."""
     require_floats("dropout", x)
-    mask = as_dropout("dropout", rate, x.device)
+    mask = as_dropout("dropout", rate, x)
     if mask is None:
         return copy(x) if isinstance(rate, int | float) else x  # a model's idle dropout must cost nothing
     return record(run("Dropout", x.new(), x, mask=mask), (x,), lambda dy, _: (dropout(dy, mask),), [mask.seed])
+
+
+def drop_sequences(x: Tensor, rate: Dropout | float | None) -> Tensor:
+    """`dropout` of whole sequences: all of `x[i]` is kept, or none of it."""
+    require_floats("drop_sequences", x)
+    ones = x.new((len(x), *[1] * max(1, x.ndim - 1)), packed_f16=False).filled(1.0)
+    kept = dropout(ones, rate)
+    return x * (kept if x.ndim > 1 else kept.reshape(-1))
 
 
 @kernel("Dropout", "cpu")
@@ -115,5 +140,5 @@ def _dropout_numpy(x: np.ndarray, *, mask: Dropout) -> np.ndarray:
 @kernel("Dropout", "webgpu")
 def _dropout_wgsl(y: Tensor, x: Tensor, *, mask: Dropout) -> None:
     octets = x.rows * padded(x.width) // 8
-    params = {"octets": octets, **mask_params(mask)}
+    params = {"octets": octets, **mask_params(mask, x.shape)}
     launch(PROGRAM, ceil_div(octets, THREADS), {"x": x, "seed": mask.seed}, {"y": y}, params, label="Dropout")

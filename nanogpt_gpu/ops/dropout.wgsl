@@ -2,5 +2,5 @@
 
 fn compute(group: u32, thread: u32) {
   let i = group * THREADS + thread;
-  if (i < p.octets) { store_y(i, drop_octet(load_x(i), random_key(), i)); }
+  if (i < p.octets) { store_y(i, drop_octet(load_x(i), mask_key(), i)); }
 }

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.formula import MOST_OPERANDS
 from nanogpt_gpu.ops.formula import Formula as NewFormula
+from nanogpt_gpu.ops.shards import Sharded, matching_rows
 from nanogpt_gpu.ops.strides import numbered, stored_strides
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.gpu import Gpu
@@ -35,6 +36,10 @@ class Formula(NewFormula):
 
 def evaluate(formula: NewFormula, out: Tensor, *operands: Tensor | float, label: str = "Elementwise") -> Tensor:
     """Fill `out` with `formula` of the operands, which broadcast to its shape. The tape sees nothing."""
+    if isinstance(out, Sharded):
+        for rows, part in out.shards.items():
+            evaluate(formula, part, *[matching_rows(x, out, rows) for x in operands], label=label)
+        return out
     return run("Elementwise", out, *operands, formula=formula, shape=out.shape, label=label)
 
 

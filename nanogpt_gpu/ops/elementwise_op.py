@@ -11,6 +11,7 @@ from nanogpt_gpu.ops.arguments import require_floats
 from nanogpt_gpu.ops.elementwise import evaluate
 from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.shapes import sum_like
+from nanogpt_gpu.ops.shards import Sharded
 from nanogpt_gpu.tape import Backward, Gradients, Needs, is_taping, record
 from nanogpt_gpu.tensors import F32, I32, Operand, Tensor, empty, tensor
 
@@ -69,9 +70,11 @@ class Elementwise:
                 packed, whole = packed or x.packed_f16, whole and x.dtype == I32
             else:
                 whole = whole and isinstance(x, int)
-        y = evaluate(
-            self.forward, empty(shape, first.device, I32 if whole else F32, packed), *operands, label=self.name
-        )
+        if type(first) is Sharded and first.shape == shape:
+            y = first.new(packed_f16=packed)
+        else:
+            y = empty(shape, first.device, I32 if whole else F32, packed)
+        evaluate(self.forward, y, *operands, label=self.name)
         return record(y, operands, self._backward(operands, y)) if is_taping() else y
 
     def _broadcast(self, one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ var<workgroup> marked_threads: array<atomic<u32>, THREADS / 32>;
 
 fn compute(group: u32, thread: u32) {
   let quad = group % p.strips * THREADS + thread;
-  let entry = group / p.strips % p.entries;
+  let entry = p.first + group / p.strips % p.entries;
   let start = group / p.strips / p.entries * p.piece_quads;
   let end = min(start + p.piece_quads, p.id_quads);
   let id_stride = padded(p.id_width);

@@ -1,5 +1,8 @@
 {% include "ops/random.wgsl" %}
 
+// A piece of a batch starts seed.z sequences into the whole batch's mask. Moving the key moves every index.
+fn mask_key() -> u32 { return random_key() + u32(seed.z) * p.sequence_hashes * GOLDEN; }
+
 // One hash gives 16 bits to each element of a pair.
 fn keeps_quad(key: u32, quad: u32) -> vec4<bool> {
   let low = random_bits(key, 2 * quad);

@@ -5,8 +5,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from nanogpt_gpu.ops.elementwise import in_format_of
 from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
+from nanogpt_gpu.tape import Needs
 from nanogpt_gpu.tensors import Tensor, padded
 
 Reduction: TypeAlias = Literal["sum", "max"]
@@ -19,6 +21,15 @@ def reduce_axis(how: Reduction, x: Tensor, axis: int) -> Tensor:
     """An f32 tensor whose `axis` has size 1. The tape sees nothing."""
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     return run("Reduce", x.new(shape, packed_f16=False), x, None, how=how, axis=axis)
+
+
+def bias_gradient(bias: Tensor | None, dy: Tensor, needs: Needs) -> Tensor | None:
+    """The gradient of what was added to make `dy`'s tensor: one value for each column, or for each element."""
+    if bias is None or bias not in needs:
+        return None
+    if bias.shape == dy.shape:
+        return in_format_of(bias, dy)
+    return run("Reduce", needs.output(bias), dy.view((dy.rows, dy.width)), needs.addend(bias), how="sum", axis=0)
 
 
 @kernel("Reduce", "cpu")

@@ -6,14 +6,15 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import positive_axis, require_floats
-from nanogpt_gpu.ops.elementwise import IDENTITY, Formula, evaluate
+from nanogpt_gpu.ops.elementwise import IDENTITY, evaluate
+from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.reducing import Reduction, reduce_axis
 from nanogpt_gpu.ops.shapes import reshape
 from nanogpt_gpu.tape import Gradients, Needs, record
 from nanogpt_gpu.tensors import Axes, Tensor
 
-IS_EQUAL = Formula(lambda a, b: (a == b).astype(a.dtype), "vec4f(a == b)")
-SHARE = Formula(lambda hits, count, dy: hits / count * dy, "a / b * c")
+IS_EQUAL = Formula("a, b", "f32(a == b)", lambda a, b: (a == b).astype(a.dtype))
+SHARE = Formula("hits, count, dy", "hits / count * dy", lambda hits, count, dy: hits / count * dy)
 
 
 def reduce_sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -3,9 +3,8 @@
 import numpy as np
 
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
-from nanogpt_gpu.ops.reducing import reduce_wgsl
+from nanogpt_gpu.ops.reducing import bias_gradient, reduce_wgsl
 from nanogpt_gpu.ops.rows import row_layout
-from nanogpt_gpu.ops.shapes import sum_like
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.programs import Program
 from nanogpt_gpu.tape import Gradients, Needs, record, record_gradients
@@ -17,25 +16,41 @@ GAMMA_PARTIALS = 2048  # rows of partial sums for dgamma, at most
 
 
 def rms_norm(
-    x: Tensor, gamma: Tensor | None = None, eps: float = 1e-8, *, offset: float = 0.0, residual: Tensor | None = None
+    x: Tensor,
+    gamma: Tensor | None = None,
+    eps: float = 1e-8,
+    *,
+    offset: float = 0.0,
+    residual: Tensor | None = None,
+    packed_f16: bool | None = None,
 ) -> Tensor:
     """Scale each row of `x` to unit root mean square, then by `offset + gamma`, then add `residual`."""
+    check_norm("rms_norm", x, gamma)
+    require_floats("rms_norm", residual)
     if residual is not None and residual.shape != x.shape:
         raise mismatch("rms_norm", "residual must have the shape of x", x=x, residual=residual)
-    return _normalize("rms_norm", x, gamma, residual, float(eps), float(offset), centre=False)
+    return _normalize(x.new(packed_f16=packed_f16), x, gamma, residual, float(eps), float(offset), centre=False)
 
 
-def layer_norm(x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+def layer_norm(
+    x: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    packed_f16: bool | None = None,
+) -> Tensor:
     """Give each row of `x` zero mean and unit variance, then scale by `gamma` and add `beta`."""
-    _check("layer_norm", x, beta)
-    return _normalize("layer_norm", x, gamma, beta, float(eps), 0.0, centre=True)
+    check_norm("layer_norm", x, gamma)
+    check_norm("layer_norm", x, beta)
+    return _normalize(x.new(packed_f16=packed_f16), x, gamma, beta, float(eps), 0.0, centre=True)
 
 
 def rms_norm_grad(
     dy: Tensor, x: Tensor, gamma: Tensor | None = None, eps: float = 1e-8, *, offset: float = 0.0
 ) -> tuple[Tensor, Tensor | None]:
     """The backward pass of `rms_norm`: `dx` and `dgamma`, which is None without `gamma`."""
-    _check("rms_norm_grad", x, gamma)
+    check_norm("rms_norm_grad", x, gamma)
     require_floats("rms_norm_grad", dy)
     if dy.shape != x.shape:
         raise mismatch("rms_norm_grad", "dy must have the shape of x", dy=dy, x=x)
@@ -45,7 +60,7 @@ def rms_norm_grad(
     return outputs
 
 
-def _check(op: str, x: Tensor, per_column: Tensor | None) -> None:
+def check_norm(op: str, x: Tensor, per_column: Tensor | None) -> None:
     require_floats(op, x, per_column)
     if not x.ndim:
         raise mismatch(op, "x needs an axis to normalize", x=x)
@@ -54,16 +69,14 @@ def _check(op: str, x: Tensor, per_column: Tensor | None) -> None:
 
 
 def _normalize(
-    op: str, x: Tensor, gamma: Tensor | None, shift: Tensor | None, eps: float, offset: float, centre: bool
+    y: Tensor, x: Tensor, gamma: Tensor | None, shift: Tensor | None, eps: float, offset: float, centre: bool
 ) -> Tensor:
-    _check(op, x, gamma)
-    require_floats(op, shift)
-    y = run("RMSNorm", x.new(), x, gamma, shift, eps=eps, offset=offset, centre=centre)
+    run("RMSNorm", y, x, gamma, shift, eps=eps, offset=offset, centre=centre)
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:
         outputs = (x.new(), needs.output(gamma) if gamma is not None and gamma in needs else None)
         run("RMSNormGrad", outputs, dy, x, gamma, needs.addend(x), eps=eps, offset=offset, centre=centre)
-        return *outputs, sum_like(shift, dy) if shift is not None and shift in needs else None
+        return *outputs, bias_gradient(shift, dy, needs)
 
     return record(y, (x, gamma, shift), backward)
 

@@ -1,12 +1,13 @@
 """Rope: rotate pairs of features by an angle that grows with the position."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
-from nanogpt_gpu.ops.rms_norm import row_mean
+from nanogpt_gpu.ops.rms_norm import rms_norm, row_mean
 from nanogpt_gpu.ops.rope_cache import RopeCache
 from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
@@ -44,17 +45,30 @@ def rope(
 def rope_qk(
     q: Tensor,
     k: Tensor,
-    cache: RopeCache,
+    cache: RopeCache | None,
     past_len: int | Tensor = 0,
     *,
     interleaved: bool = True,
     norm_eps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rope` of both in one launch. Given `norm_eps`, each head first goes through `rms_norm`."""
+    """`rope` of both in one launch. Given `norm_eps`, each head first goes through `rms_norm`.
+
+    Without a `cache` nothing is rotated.
+    """
     if (q.ndim, q.shape[:1], q.shape[-2:]) != (k.ndim, k.shape[:1], k.shape[-2:]):
         raise mismatch("rope", "q and k may differ only in their number of heads", q=q, k=k)
-    q, k = _rope((q, k), cache, past_len, interleaved, None, norm_eps)
+    xs, norm_eps = unfused_norm((q, k), cache, norm_eps)
+    q, k = _rope(xs, cache, past_len, interleaved, None, norm_eps) if cache else xs
     return q, k
+
+
+def unfused_norm(
+    xs: tuple[Tensor, ...], cache: RopeCache | None, eps: float | None
+) -> tuple[tuple[Tensor, ...], float | None]:
+    """Take the norm now, unless it can ride in a rotation, which must keep lengths for that."""
+    if eps is None or (cache and cache.magnitude == 1):
+        return xs, eps
+    return tuple(rms_norm(x, eps=eps) for x in xs), None
 
 
 def _rope(
@@ -75,6 +89,8 @@ def _rope(
         require_ids("rope", "positions", positions, cache.length)
         if x.ndim < 3 or positions.shape != (len(x), time):
             raise mismatch("rope", "positions must be (B, T)", x=x, positions=positions)
+        if cache.dynamic:  # the kernel takes past + T for the length reached
+            past = (positions * 1.0).max() + (1 - time)
     elif isinstance(past_len, Tensor):
         require_ids("rope", "the first positions", past_len, cache.length - time + 1)
         if past_len.size != 1:
@@ -103,7 +119,7 @@ def _pair(tensors: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
 
 
 @kernel("Rope", "cpu")
-def _rope_numpy(
+def rope_numpy(
     q: np.ndarray,
     k: np.ndarray | None,
     q_saved: np.ndarray | None,
@@ -113,7 +129,7 @@ def _rope_numpy(
     past: np.ndarray | None,
     *,
     how: Rotation,
-) -> tuple[np.ndarray | None, ...]:
+) -> tuple[Any, ...]:
     if positions is None:
         positions = np.arange(q.shape[-2]) + (how.past_len if past is None else past)
     else:
@@ -171,5 +187,6 @@ def _rope_wgsl(
     launch(
         PROGRAM, layout.groups(q.rows) + layout.groups(k_rows), reads,
         {"q_out": q_out, "k_out": k_out, "scales_out": scales_out, "fault": fault}, params, label="Rope",
-        layout=layout, interleaved=how.interleaved, normalize=how.norm_eps is not None, backward=how.backward,
+        layout=layout, dynamic=how.cache.dynamic,
+        interleaved=how.interleaved, normalize=how.norm_eps is not None, backward=how.backward,
     )  # fmt: skip

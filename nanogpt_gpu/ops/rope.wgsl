@@ -1,6 +1,7 @@
 // Forwards: RMSNorm, if asked for, then the rotation. Backwards: the opposite rotation, then RMSNormGrad.
 {% from "ops/rows.wgsl" import each_quad, across_lanes %}
-{% from "ops/rotation.wgsl" import rotation with context %}
+{% from "ops/rotation.wgsl" import angles, rotation with context %}
+{{ angles(("u32(past.x)" if past else "p.past_len") ~ " + p.time") }}
 {% if normalize %}
 {% include "ops/rms.wgsl" %}
 {{ across_lanes(layout, "row_sum", "f32", "a + b") }}

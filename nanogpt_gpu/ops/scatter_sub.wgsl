@@ -6,14 +6,14 @@ fn compute(group: u32, thread: u32) {
   let row = (group * THREADS + thread) / {{ layout.lanes }};
   if (row >= p.rows) { return; }
   let base = row * (padded(p.width) / 4);
-  let label = element_labels(stored_index(row, p.label_width));
+  let label = element_labels(stored_index(p.first + row, p.label_width));
   let counts = u32(label) != p.ignored && check_id(label, p.width);
 {% if stats %}
   // The probabilities are made again from the logits, so they are never stored.
-  let summary = load_stats(2 * row);
+  let summary = load_stats(2 * (p.first + row));
   let scale = element_dy(0) / element_count(0);
 {% else %}
-  let scale = element_dy(stored_index(row, p.label_width));
+  let scale = element_dy(stored_index(p.first + row, p.label_width));
 {% endif %}
 
 {% call each_quad(layout) %}

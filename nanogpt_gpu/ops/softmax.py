@@ -3,7 +3,8 @@
 import numpy as np
 
 from nanogpt_gpu.ops.arguments import positive_axis, require_floats
-from nanogpt_gpu.ops.elementwise import SCALE, Formula, evaluate
+from nanogpt_gpu.ops.elementwise import SCALE, evaluate
+from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.reducing import reduce_axis
 from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.ops.shapes import transpose
@@ -13,7 +14,7 @@ from nanogpt_gpu.tape import Gradients, Needs, record
 from nanogpt_gpu.tensors import Tensor
 
 PROGRAM = Program("ops/softmax.wgsl")
-GRADIENT = Formula(lambda y, dy, mean: y * (dy - mean), "a * (b - c)")
+GRADIENT = Formula("y, dy, mean", "y * (dy - mean)", lambda y, dy, mean: y * (dy - mean))
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.ops.shards import Sharded, joined
 from nanogpt_gpu.optim.accumulating import accumulate
 from nanogpt_gpu.optim.adamw import AdamW
 from nanogpt_gpu.optim.control import Control
@@ -42,14 +44,17 @@ class Optimizer:
 
         `loss_scale` is where a dynamic scale starts; None leaves the loss unscaled, which suits f32.
         """
+        for name, weight in weights.items():
+            if isinstance(weight, Sharded) and name in settings and settings[name].rule == "muon":
+                raise UserError(f"Muon needs all of {name} at once, more than this device can bind. Use adamw.")
         self.weights = weights
         self.flat_gradients: list[Tensor] = []
-        self.gradients: dict[str, Tensor] = {}
         self.rules: list[AdamW | Muon] = []
         for bank in weights.banks:
             for learns, names in groupby(bank.shapes, key=settings.__contains__):
                 if learns:
                     self._add_neighbours(bank, {name: settings[name] for name in names}, betas)
+        self.gradients = joined(rule.segment.views(rule.segment.gradients) for rule in self.rules)
         self.control = Control(self.flat_gradients, betas, grad_clip, loss_scale)
 
     def _add_neighbours(self, bank: Bank, settings: Mapping[str, Setting], betas: tuple[float, float]) -> None:
@@ -62,14 +67,13 @@ class Optimizer:
             for names in stacks(shapes) if rule == "muon" else [list(shapes)]:
                 chunks = sum(len(bank.chunks[name]) for name in names)
                 segment = Segment.of(bank, {n: settings[n] for n in names}, flat.view((chunks, CHUNK), start * CHUNK))
-                self.gradients |= segment.views(segment.gradients)
                 self.rules.append(Muon(segment) if rule == "muon" else AdamW(segment, betas))
                 start += chunks
 
     @property
     def state(self) -> dict[str, Tensor]:
         """All that the next step depends on, apart from the weights."""
-        return self.control.state | {name: x for rule in self.rules for name, x in rule.state.items()}
+        return self.control.state | joined(rule.state for rule in self.rules)
 
     def step(self, tape: Tape, loss: Tensor, rate: Tensor) -> None:
         """Move the weights down the gradient of `loss`, at `rate` times each one's learning rate."""

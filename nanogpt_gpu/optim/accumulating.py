@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nanogpt_gpu.ops.shards import rows_of, shards_of
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tensors import Tensor, padded
@@ -10,7 +11,8 @@ PROGRAM = Program("optim/accumulating.wgsl", access="octet")
 
 
 def accumulate(total: Tensor, part: Tensor) -> None:
-    run("Accumulate", (), total, part)
+    for rows, shard in shards_of(total).items():
+        run("Accumulate", (), shard, rows_of(part, rows))
     total.mark_changed()
 
 

@@ -26,6 +26,8 @@ class How(NamedTuple):
     scale: float
     mask: Dropout | None
     merged: bool  # the result is (B, T, H D), not (B, H, T, D)
+    alibi: bool
+    window: int | None
 
 
 def attention(
@@ -35,21 +37,25 @@ def attention(
     *,
     causal: bool = True,
     scale: float | None = None,
+    alibi: bool = False,
+    window: int | None = None,
     dropout: Dropout | float | None = 0.0,
     merge_heads: bool = False,
     past_len: Tensor | None = None,
 ) -> Tensor:
     """`dropout(softmax(scale q k^T)) v` for `q` (B, H, T, D), and `k` and `v` (B, Hkv, S, D).
 
-    The causal mask aligns the last query with the last key. `merge_heads` gives (B, T, H D).
+    The last query stands at the last key's position. `alibi` lowers each score in proportion to the distance
+    between query and key, and `window` hides keys at that distance or more. `merge_heads` gives (B, T, H D).
     With `past_len`, `k` and `v` are a cache, of which only the first `past_len + T` positions count.
     """
-    check_heads(q, k, v, causal)
+    check_heads(q, k, v, causal, window)
     batch, heads, time, size = q.shape
     k, v = (x if x.packed_f16 == q.packed_f16 else pack16(x) if q.packed_f16 else unpack16(x) for x in (k, v))
     # Heads that fill whole octets can be written side by side at once.
     merged = merge_heads and size % 8 == 0
-    how = How(causal, size**-0.5 if scale is None else float(scale), as_dropout("attention", dropout, q.device), merged)
+    scale, mask = size**-0.5 if scale is None else float(scale), as_dropout("attention", dropout, q)
+    how = How(bool(causal), scale, mask, merged, bool(alibi), narrow_window(window, k))
     y, lse = q.new((batch, time, heads * size) if merged else q.shape), q.new((q.rows,), packed_f16=False)
     run("Attention", (y, lse), q, k, v, past_len, how=how)
 
@@ -62,24 +68,43 @@ def attention(
     return reshape(transpose(y, (0, 2, 1, 3)), (batch, time, -1)) if merge_heads and not merged else y
 
 
-def check_heads(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
+def check_heads(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None) -> None:
     require_floats("attention", q, k, v)
     if k.shape != v.shape:
         raise mismatch("attention", "k and v must have one shape", k=k, v=v)
     if q.ndim != 4 or k.ndim != 4 or (len(q), q.width) != (len(k), k.width) or q.shape[1] % k.shape[1]:
         raise mismatch("attention", "q must be (B, H, T, D) and k (B, Hkv, S, D), where Hkv divides H", q=q, k=k)
-    if causal and q.shape[2] > k.shape[2]:
-        raise mismatch("attention", "a causal mask needs at least as many keys as queries", q=q, k=k)
+    if window is not None and (not isinstance(window, int | np.integer) or window < 1):
+        raise UserError(f"attention: window counts keys, so it must be a whole number of at least 1, not {window}.")
+    if (causal or window) and q.shape[2] > k.shape[2]:
+        raise mismatch("attention", "a causal mask or a window needs at least as many keys as queries", q=q, k=k)
     if q.width > LARGEST_HEAD:
         raise mismatch("attention", f"a head has at most {LARGEST_HEAD} features", q=q, k=k)
+
+
+def narrow_window(window: int | None, k: Tensor) -> int | None:
+    """A window that hides no key is none."""
+    return int(window) if window is not None and window < k.shape[2] else None
+
+
+def alibi_slopes(heads: int) -> np.ndarray:
+    """2^(-8 (h + 1) / H). Heads past a power of two take the slopes halfway between, from the steepest down."""
+    whole = 1 << (heads.bit_length() - 1)
+    return np.asarray(2 ** (-8 / whole * np.r_[np.arange(whole) + 1, np.arange(heads - whole) + 0.5]))
 
 
 def _scores(q: np.ndarray, k: np.ndarray, how: How) -> np.ndarray:
     """(B, H, S, T): keys run down, since NumPy is quick at reducing over any axis but a short last one."""
     scores: np.ndarray = _for_each_query_head(k, q) @ (q * how.scale).mT
+    keys, queries = scores.shape[-2:]
     if how.causal:
-        keys, queries = scores.shape[-2:]
         scores += np.tril(np.full((keys, queries), -np.inf, q.dtype), queries - keys - 1)
+    if how.alibi or how.window:
+        distance = np.abs(np.arange(keys - queries, keys) - np.arange(keys)[:, None])
+        if how.alibi:
+            scores -= (alibi_slopes(q.shape[1])[:, None, None] * distance).astype(q.dtype)
+        if how.window:
+            scores[..., distance >= how.window] = -np.inf
     return scores
 
 
@@ -88,7 +113,7 @@ def _for_each_query_head(x: np.ndarray, q: np.ndarray) -> np.ndarray:
 
 
 @kernel("Attention", "cpu")
-def _attention_numpy(
+def attention_numpy(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, past_len: np.ndarray | None, *, how: How
 ) -> tuple[np.ndarray, np.ndarray]:
     if past_len is not None:
@@ -142,18 +167,22 @@ def _launch(
     role: tilings.Role, q: Tensor, k: Tensor, reads: dict[str, Tensor | None], writes: dict[str, Tensor], how: How
 ) -> None:
     gpu = gpu_of(q)
-    unit = gpu.matrix_unit if q.packed_f16 else None
     batch, heads, queries, size = q.shape
-    own = k if role == "keys" else q
+    keys, own = k.shape[2], k if role == "keys" else q
     own_heads = batch * own.shape[1]
-    tiling = tilings.choose_tiling(role, own_heads, own.shape[2], size, q.packed_f16, unit, gpu.limits.workgroup_bytes)
-    params = {"heads": heads, "share": heads // k.shape[1], "queries": queries, "keys": k.shape[2], "scale": how.scale}
+    unit = gpu.matrix_unit if q.packed_f16 else None
+    tiling = tilings.choose_tiling(role, own_heads, own.shape[2], size, q.packed_f16, unit, gpu.limits)
+    params = {"heads": heads, "share": heads // k.shape[1], "queries": queries, "keys": keys, "scale": how.scale}
+    params |= {"own_heads": own_heads, **mask_params(how.mask, (q.rows, keys))}
+    seen = keys / 2
+    if how.window:
+        params["window"] = how.window
+        seen = how.window * (1 - how.window / keys / 2)
     products = {"forward": 2, "queries": 3, "keys": 4}[role]
     launch(
         FORWARD if role == "forward" else BACKWARD, own_heads * ceil_div(own.shape[2], tiling.own_rows),
-        {"q": q, "k": k, **reads, "seed": seed_of(how.mask)}, writes,
-        {**params, "own_heads": own_heads, **mask_params(how.mask)},
-        label=f"Attention {role}", flops=products * q.size * k.shape[2] * (1 if how.causal else 2),
-        role=role, tiling=tiling, threads=tiling.threads, unit=unit, head_octets=ceil_div(size, 8),
-        causal=how.causal, merged=how.merged,
+        {"q": q, "k": k, **reads, "seed": seed_of(how.mask)}, writes, params,
+        label=f"Attention {role}", flops=int(2 * products * q.size * seen * (1 if how.causal else 2)),
+        role=role, tiling=tiling, threads=tiling.threads, unit=tiling.unit, head_octets=ceil_div(size, 8),
+        causal=how.causal, merged=how.merged, alibi=how.alibi, windowed=how.window is not None,
     )  # fmt: skip

@@ -46,14 +46,17 @@ fn compute(group: u32, thread: u32) {
   let head = group % p.own_heads;
 {% if owns_keys %}
   let top = group / p.own_heads * OWN;
-  let start = {{ "(max(top + p.queries, p.keys) - p.keys) / STREAMED * STREAMED" if causal else "0u" }};
-  let tiles_per_head = (p.queries - start + STREAMED - 1) / STREAMED;
+  {% set hidden = "p.keys" if causal else "(p.keys + p.window - 1)" if windowed else None %}
+  let start = {{ "(max(top + p.queries, %s) - %s) / STREAMED * STREAMED" % (hidden, hidden) if hidden else "0u" }};
+  // Keys that no query sees still take one turn, which adds zeros.
+  let end = {{ "min(max(top + OWN - 1 + p.window + p.queries, p.keys + 1) - p.keys, p.queries)" if windowed else "p.queries" }};
+  let tiles_per_head = (end - start + STREAMED - 1) / STREAMED;
   let turns = tiles_per_head * p.share;
   var next_statistics: mat2x4f;
 {% else %}
   let top = (p.groups - 1 - group) / p.own_heads * OWN;
-  let start = 0u;
-  let turns = (key_limit(top + OWN - 1) + STREAMED - 1) / STREAMED;
+  let start = {{ "first_key(top) / STREAMED * STREAMED" if windowed else "0u" }};
+  let turns = (key_limit(top + OWN - 1) - start + STREAMED - 1) / STREAMED;
 {% endif %}
   let own_row = top + thread % OWN;
 
@@ -100,17 +103,25 @@ fn compute(group: u32, thread: u32) {
       var kept{{ half }} = vec4(true);
 {% if owns_keys %}
       let queries{{ half }} = 4 * quad{{ half }} + QUAD;
-      let visible{{ half }} = within(quad{{ half }}, p.queries){{ " & (queries%d + p.keys >= vec4u(own_row + p.queries))" % half if causal }};
-      let known{{ half }} = statistics[2 * octet + {{ half }}];
+      var visible{{ half }} = within(quad{{ half }}, p.queries){{ " & (queries%d + p.keys >= vec4u(own_row + p.queries))" % half if causal }};
+      var known{{ half }} = statistics[2 * octet + {{ half }}];
 {% if seed %}
-      kept{{ half }} = vec4({% for c in "xyzw" %}keeps_one(random_key(), mask_row(head * p.share + turn / tiles_per_head, queries{{ half }}.{{ c }}), own_row), {% endfor %});
+      kept{{ half }} = vec4({% for c in "xyzw" %}keeps_one(mask_key(), mask_row(head * p.share + turn / tiles_per_head, queries{{ half }}.{{ c }}), own_row), {% endfor %});
 {% endif %}
 {% else %}
-      let visible{{ half }} = within(quad{{ half }}, key_limit(own_row));
-      let known{{ half }} = mat2x4f(vec4f(own_lse), vec4f(own_delta));
+      var visible{{ half }} = within(quad{{ half }}, key_limit(own_row));
+      var known{{ half }} = mat2x4f(vec4f(own_lse), vec4f(own_delta));
 {% if seed %}
-      kept{{ half }} = keeps_quad(random_key(), mask_row(head, own_row) + quad{{ half }});
+      kept{{ half }} = keeps_quad(mask_key(), mask_row(head, own_row) + quad{{ half }});
 {% endif %}
+{% endif %}
+{% set pairs = ("4 * quad%d + QUAD, vec4u(own_row)" if owns_keys else "vec4u(own_row), 4 * quad%d + QUAD") % half %}
+{% if windowed %}
+      visible{{ half }} &= distances({{ pairs }}) < vec4u(p.window);
+{% endif %}
+{% if alibi %}
+      // Raising the log-sum-exp is lowering the score.
+      known{{ half }}[0] += alibi_bits({{ "head * p.share + turn / tiles_per_head" if owns_keys else "head" }}, {{ pairs }}) / LOG2_E;
 {% endif %}
       let both{{ half }} = differentiate(scores0[{{ half }}], scores1[{{ half }}], known{{ half }}[0], known{{ half }}[1], visible{{ half }}, kept{{ half }});
 {% endfor %}

@@ -22,12 +22,13 @@ var<workgroup> rescale_at: u32;
 fn compute(group: u32, thread: u32) {
   let head = group % p.own_heads;
   let top = (p.groups - 1 - group) / p.own_heads * OWN;  // late queries see the most keys, so they start first
+  let start = {{ "first_key(top) / STREAMED * STREAMED" if windowed else "0u" }};
   let end = key_limit(top + OWN - 1);
   if (thread == 0) { rescale_at = 0; }
 
 {{ staging.registers("next_k", tiling.streamed[0], q.packed) }}
 {{ staging.registers("next_v", tiling.streamed[1], q.packed) }}
-{{ fetch("0") }}
+{{ fetch("start") }}
 {{ take_own_rows("q") }}
 {{ inner.declare("result", tiling.result_sums) }}
 
@@ -35,10 +36,10 @@ fn compute(group: u32, thread: u32) {
   let own_row = thread % OWN;
   let query = top + own_row;
   let limit = key_limit(query);
-  var peak = LOWEST;
+  var peak = LOWEST{{ " / 2" if windowed }};  // a window may hide all of a row's first tile, whose weights must be 0
   var sum = 0.0;
 
-  for (var first = 0u; first < end; first += STREAMED) {
+  for (var first = start; first < end; first += STREAMED) {
 {{ staging.stage("next_k", tiling.streamed[0], q.packed) }}
 {{ staging.stage("next_v", tiling.streamed[1], q.packed) }}
 {{ fetch("first + STREAMED", "first + STREAMED < end") }}
@@ -50,7 +51,17 @@ fn compute(group: u32, thread: u32) {
     if (thread < OWN) {
 {% for j in range(quads) %}
       s{{ j }} = {{ tiling.scores[0].quad("own_row", "0u", 0, 4 * j) }} * (p.scale * LOG2_E);
+{% if alibi %}
+      s{{ j }} -= alibi_bits(head, vec4u(query), first + {{ 4 * j }} + QUAD);
+{% endif %}
 {% endfor %}
+{% if windowed %}
+      if (first < first_key(top + OWN - 1)) {
+{% for j in range(quads) %}
+        s{{ j }} = select(s{{ j }}, vec4f(LOWEST), within(first / 4 + {{ j }}, first_key(query)));
+{% endfor %}
+      }
+{% endif %}
       if (first + STREAMED > key_limit(top)) {
 {% for j in range(quads) %}
         s{{ j }} = select(vec4f(LOWEST), s{{ j }}, within(first / 4 + {{ j }}, limit));
@@ -69,7 +80,7 @@ fn compute(group: u32, thread: u32) {
       factors[own_row] = factor;
       sum *= factor;
     }
-    if (workgroupUniformLoad(&rescale_at) == first && first > 0) {
+    if (workgroupUniformLoad(&rescale_at) == first && first > start) {
 {{ inner.scale_rows("result", tiling.result_sums, tiling.rescaling_scratch, "factors") }}
     }
 
@@ -79,7 +90,7 @@ fn compute(group: u32, thread: u32) {
       s{{ j }} = exp2(s{{ j }} - peak);
       added += s{{ j }};
 {% if seed %}
-      s{{ j }} = select(vec4f(), s{{ j }}, keeps_quad(random_key(), mask_row(head, query) + first / 4 + {{ j }}));
+      s{{ j }} = select(vec4f(), s{{ j }}, keeps_quad(mask_key(), mask_row(head, query) + first / 4 + {{ j }}));
 {% endif %}
 {% endfor %}
       sum += total(added);

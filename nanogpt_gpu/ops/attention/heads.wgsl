@@ -16,9 +16,24 @@ fn key_count() -> u32 { return {{ "min(u32(past.x) + p.queries, p.keys)" if past
 
 // A query sees the keys before this one.
 fn key_limit(query: u32) -> u32 {
-  return {{ "min(query + 1 + key_count() - p.queries, key_count())" if causal else "key_count()" }};
+{% if causal or windowed %}
+  return min(query + {{ "1" if causal else "p.window" }} + key_count() - p.queries, key_count());
+{% else %}
+  return key_count();
+{% endif %}
 }
 
+// And none before this one.
+fn first_key(query: u32) -> u32 { return {{ "max(query + 1 + key_count() - p.queries, p.window) - p.window" if windowed else "0" }}; }
+
+// How far apart four pairs stand.
+fn distances(queries: vec4u, keys: vec4u) -> vec4u { return vec4u(abs(vec4i(queries + key_count() - p.queries - keys))); }
+
+{% if alibi %}
+{% include "ops/attention/alibi.wgsl" %}
+fn alibi_bits(head: u32, queries: vec4u, keys: vec4u) -> vec4f { return alibi_slope(head) * LOG2_E * vec4f(distances(queries, keys)); }
+
+{% endif %}
 fn query_at(head: u32, row: u32) -> u32 { return (head * p.queries + row) * OCTETS; }
 fn key_at(head: u32, row: u32) -> u32 { return (head * p.keys + row) * OCTETS; }
 fn result_at(head: u32, row: u32) -> u32 {

@@ -1,15 +1,16 @@
 """The keys and values of past positions, so that decoding runs each token through the model once."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nanogpt_gpu.ops.arguments import mismatch, require_ids
-from nanogpt_gpu.ops.attention import attention, check_heads
-from nanogpt_gpu.ops.rope import rope_qk
+from nanogpt_gpu.ops.attention import How, attention, attention_numpy, check_heads, narrow_window
+from nanogpt_gpu.ops.rope import Rotation, rope_numpy, rope_qk, unfused_norm
 from nanogpt_gpu.ops.rope_cache import RopeCache
 from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.registry import ceil_div, fault_of, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.devices import Device
-from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tape import is_taping
 from nanogpt_gpu.tensors import F32, Shape, Tensor, empty, in_float64
@@ -27,44 +28,76 @@ class KVCache:
             x.assign(0.0)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: RopeCache, past_len: Tensor, norm_eps: float | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rope: RopeCache | None,
+        past_len: Tensor,
+        norm_eps: float | None = None,
+        *,
+        alibi: bool = False,
+        window: int | None = None,
     ) -> Tensor:
         """`rope_qk`, then causal `attention` over the `past_len` cached positions and these, which join them.
 
         `q`, `k` and `v` are (B, heads, T, D), and the result is (B, T, H D).
         """
         batch, kv_heads, capacity, size = self.k.shape
-        check_heads(q, k, v, causal=True)
+        check_heads(q, k, v, True, window)
         time = q.shape[2]
-        if k.shape != (batch, kv_heads, min(time, capacity), size) or rope.rotary_dim > size:
+        if k.shape != (batch, kv_heads, min(time, capacity), size) or (rope and rope.rotary_dim > size):
             raise mismatch("KVCache.attend", "q, k and v must fit the cache", q=q, k=k, cache=self.k)
-        require_ids("KVCache.attend", "the first positions", past_len, min(capacity, rope.length) - time + 1)
-        if time == 1 and size % 8 == 0 and isinstance(q.device, Gpu) and not is_taping() and not in_float64.get():
-            y = _attend_one(self.k, self.v, q, k, v, rope, past_len, norm_eps)
+        length = min(capacity, rope.length) if rope else capacity
+        require_ids("KVCache.attend", "the first positions", past_len, length - time + 1)
+        if time == 1 and size % 8 == 0 and not is_taping() and not in_float64.get():
+            (q, k), norm_eps = unfused_norm((q, k), rope, norm_eps)
+            step = Step(rope, norm_eps, How(True, size**-0.5, None, True, alibi, narrow_window(window, self.k)))
+            y = run("AttendOne", q.new((batch, 1, q.shape[1] * size)), self.k, self.v, q, k, v, past_len, step=step)
         else:
             q, k = rope_qk(q, k, rope, past_len, norm_eps=norm_eps)
             run("KVAppend", (), self.k, self.v, k, v, past_len)
-            y = attention(q, self.k, self.v, merge_heads=True, past_len=past_len)
+            y = attention(q, self.k, self.v, alibi=alibi, window=window, merge_heads=True, past_len=past_len)
         self.k.mark_changed()
         self.v.mark_changed()
         return y
 
 
-def _attend_one(
-    keys: Tensor, values: Tensor, q: Tensor, k: Tensor, v: Tensor, rope: RopeCache, past: Tensor, eps: float | None
-) -> Tensor:
-    """The same three steps for a single position, in one launch."""
+class Step(NamedTuple):
+    rope: RopeCache | None
+    norm_eps: float | None
+    how: How
+
+
+@kernel("AttendOne", "cpu")
+def _attend_one_numpy(
+    keys: np.ndarray, values: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, past: np.ndarray, *, step: Step
+) -> np.ndarray:
+    """The three steps of `attend` for a single position. On a GPU they are one launch."""
+    if step.rope:
+        q, k, _ = rope_numpy(q, k, None, None, None, None, past, how=Rotation(step.rope, 0, True, step.norm_eps))
+    _append_numpy(keys, values, k, v, past)
+    return attention_numpy(q, keys, values, past, how=step.how)[0]
+
+
+@kernel("AttendOne", "webgpu")
+def _attend_one_wgsl(
+    y: Tensor, keys: Tensor, values: Tensor, q: Tensor, k: Tensor, v: Tensor, past: Tensor, *, step: Step
+) -> None:
+    rope, eps, how = step
     batch, heads, _, size = q.shape
-    y, lanes = q.new((batch, 1, heads * size)), power_of_two(size // 4)
-    params = {"share": heads // k.shape[1], "capacity": keys.shape[2], "width": size, "scale": size**-0.5}
+    lanes, capacity = power_of_two(size // 4), keys.shape[2]
+    params = {"heads": heads, "share": heads // k.shape[1], "capacity": capacity, "width": size, "scale": how.scale}
+    params |= {"rotary_dim": rope.rotary_dim if rope else 0, "length": rope.length if rope else capacity}
     launch(
-        ONE_QUERY, batch * heads, {"q": q, "k": k, "v": v, "table": rope.table(q.device), "past": past},
+        ONE_QUERY, batch * heads,
+        {"q": q, "k": k, "v": v, "table": rope.table(q.device) if rope else None, "past": past},
         {"keys": keys, "values": values, "y": y, "fault": fault_of(q)},
-        {**params, "rotary_dim": rope.rotary_dim, "length": rope.length, "eps": float(eps or 0)},
+        {**params, "eps": float(eps or 0), "window": how.window or 0},
         label="Attention, one query", layout=RowLayout(lanes), quads=size // 4, each=min(lanes, 16),
-        normalize=eps is not None, interleaved=True, backward=False,
+        normalize=eps is not None, interleaved=True, backward=False, dynamic=rope is not None and rope.dynamic,
+        alibi=how.alibi, windowed=how.window is not None,
     )  # fmt: skip
-    return y
 
 
 @kernel("KVAppend", "cpu")

@@ -1,11 +1,20 @@
 // A decoding step for one head: rotate the new query and key, store the key and value, and attend.
 // With one query a tile would be almost empty, and three launches would cost more than their work.
 {% from "ops/rows.wgsl" import across_lanes %}
-{% from "ops/rotation.wgsl" import rotation with context %}
+{% from "ops/rotation.wgsl" import angles, rotation with context %}
 {% include "ops/rms.wgsl" %}
 {% include "ops/ids.wgsl" %}
+{% if alibi %}
+{% include "ops/attention/alibi.wgsl" %}
+{% endif %}
+{% if table %}
+{{ angles("u32(past.x) + 1") }}
 {{ rotation("q") }}
 {{ rotation("k") }}
+{% else %}
+fn rotated_q(base: u32, quad: u32, position: u32) -> vec4f { return load_q(base + quad); }
+fn rotated_k(base: u32, quad: u32, position: u32) -> vec4f { return load_k(base + quad); }
+{% endif %}
 {{ across_lanes(layout, "row_sum", "vec2f", "a + b") }}
 
 // Each team of lanes covers a head's quads, and keeps an online softmax over its share of the keys.
@@ -46,7 +55,7 @@ fn compute(head: u32, thread: u32) {
   var weight = f32(team == 0);
   var sum = new_value * weight;
 
-  for (var first = 0u; first < position; first += TEAMS * EACH) {
+  for (var first = {{ "max(position + 1, p.window) - p.window" if windowed else "0u" }}; first < position; first += TEAMS * EACH) {
     let key = min(first + thread, position - 1);
     var products = vec4f();
 {% for i in range(quads) %}
@@ -55,7 +64,7 @@ fn compute(head: u32, thread: u32) {
 {% for i in range(each) %}
     let value{{ i }} = load_values(cached + min(first + {{ i }} * TEAMS + team, position - 1) * QUADS + quad);
 {% endfor %}
-    scores[thread] = select(LOWEST, total(products), first + thread < position);
+    scores[thread] = select(LOWEST, total(products){{ " - alibi_slope(head) * f32(position - key)" if alibi }}, first + thread < position);
     workgroupBarrier();
 
     var higher = peak;

@@ -12,9 +12,10 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, MatrixTile, NarrowedTile, PortableTile, Tile
 from nanogpt_gpu.registry import ceil_div
 from nanogpt_gpu.runtime.adapters import MatrixUnit
+from nanogpt_gpu.runtime.gpu import Limits
 
 Role: TypeAlias = Literal["forward", "queries", "keys"]
-BUSY_GROUPS = 256
+GROUPS_PER_CORE = 2  # fewer leave a core idle while one waits
 SUMS_PER_THREAD = 128  # beyond this many f32, registers spill
 
 # Largest first: rows owned, rows streamed at a time, workers.
@@ -35,6 +36,7 @@ class Tiling:
     slots: int
     scratch: Tile | None = None  # for draining fragments at the end
     rescaling_scratch: Tile | None = None  # and while keys stream past
+    unit: MatrixUnit | None = None
 
     @property
     def own_rows(self) -> int:
@@ -81,7 +83,7 @@ def _for_matrix_unit(scores: Accumulator, result: Accumulator, sides: int, unit:
     own = next(tile for width in widths if (tile := MatrixTile(scores.rows, width, True, 0)).slots <= slots)
     return Tiling(
         scores.down * scores.across * unit.lanes, scores, result, (own,) * sides, (k, replace(k, start=k.slots)),
-        between, weights, slots, result.scratch(unit, 0, slots), result.scratch(unit, first.start, first.slots),
+        between, weights, slots, result.scratch(unit, 0, slots), result.scratch(unit, first.start, first.slots), unit,
     )  # fmt: skip
 
 
@@ -96,20 +98,20 @@ def _share_out(rows: int, columns: int, workers: int, unit: MatrixUnit | None) -
 
 @lru_cache(maxsize=1024)
 def choose_tiling(
-    role: Role, heads: int, rows: int, head_size: int, packed: bool, unit: MatrixUnit | None, workgroup_bytes: int
+    role: Role, heads: int, rows: int, head_size: int, packed: bool, unit: MatrixUnit | None, limits: Limits
 ) -> Tiling:
     """The largest block that fits and keeps the GPU busy."""
 
     def fits(tiling: Tiling) -> bool:
         sums = tiling.result_sums.height * tiling.result_sums.width * (2 if role == "keys" else 1)
-        return tiling.bytes <= workgroup_bytes and sums <= SUMS_PER_THREAD * (unit.lanes if unit else 1)
+        return tiling.bytes <= limits.workgroup_bytes and sums <= SUMS_PER_THREAD * (unit.lanes if unit else 1)
 
     tilings = [lay_out(role, size, head_size, packed, unit) for size in (MATRIX_TILES if unit else PORTABLE_TILES)]
-    usable = [t for t in tilings if fits(t)] or [t for t in tilings[-1:] if t.bytes <= workgroup_bytes]
+    usable = [t for t in tilings if fits(t)] or [t for t in tilings[-1:] if t.bytes <= limits.workgroup_bytes]
     if not usable:
         raise UserError(f"attention: heads of {head_size} features need more workgroup memory than this GPU has.")
     for tiling in usable:
-        busy = heads * ceil_div(rows, tiling.own_rows) >= BUSY_GROUPS and 2 * rows > tiling.own_rows
+        busy = heads * ceil_div(rows, tiling.own_rows) >= GROUPS_PER_CORE * limits.cores and 2 * rows > tiling.own_rows
         if busy or tiling.own_rows <= 32:
             return tiling
     return usable[-1]

@@ -1,16 +1,24 @@
 """Matrix products: `matmul`, and `linear` and `mlp`, whose small steps ride in the product's epilogue."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
 from nanogpt_gpu.ops.dropout import Dropout, as_dropout, seed_of
 from nanogpt_gpu.ops.dropout import dropout as apply_dropout
-from nanogpt_gpu.ops.matmul.kernel import Normed, operand_for, product, resolve
-from nanogpt_gpu.ops.shapes import broadcast_to, reshape, sum_like
-from nanogpt_gpu.ops.unary import ACTIVATIONS
-from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.ops.elementwise_op import Elementwise
+from nanogpt_gpu.ops.gating import gated_silu
+from nanogpt_gpu.ops.matmul.kernel import product
+from nanogpt_gpu.ops.matmul.operands import Affine, Normed, Projection, as_affine, resolve
+from nanogpt_gpu.ops.reducing import bias_gradient
+from nanogpt_gpu.ops.shapes import broadcast_to, reshape
+from nanogpt_gpu.ops.unary import gelu, relu, relu2, silu, tanh
+from nanogpt_gpu.tape import Gradients, Needs, is_taping, record
 from nanogpt_gpu.tensors import Tensor, tensor
+
+ACTIVATIONS = {op.name: op for op in (relu, relu2, gelu, silu, tanh)}
 
 
 def matmul(a: Tensor, b: Tensor | np.ndarray) -> Tensor:
@@ -42,79 +50,69 @@ def matmul(a: Tensor, b: Tensor | np.ndarray) -> Tensor:
 
 
 def linear(
-    x: Tensor | Normed, weight: Tensor, *, dropout: Dropout | float | None = None, residual: Tensor | None = None
+    x: Tensor | Normed,
+    weight: Tensor | Affine,
+    *,
+    bias: Tensor | None = None,
+    dropout: Dropout | float | None = None,
+    residual: Tensor | None = None,
+    packed_f16: bool | None = None,
 ) -> Tensor:
-    """`residual + dropout(x @ weight)` in one launch: (..., K) and (K, N) give (..., N)."""
-    x, norm_eps = resolve(x)
-    _check("linear", x, weight, residual)
-    mask = as_dropout("linear", dropout, x.device)
-    y = x.new((*x.shape[:-1], weight.width))
-    product(y, x, operand_for(x, weight), mask=mask, addend=residual, norm_eps=norm_eps)
-
-    def backward(dy: Tensor, needs: Needs) -> Gradients:
-        dproduct = apply_dropout(dy, mask)
-        dweight = _weight_gradient(x, dproduct, weight, needs)
-        return _input_gradient(x, dproduct, weight, needs), dweight, _residual_gradient(residual, dy, needs)
-
-    return record(y, (x, weight, residual), backward, [seed_of(mask)])
+    """`residual + dropout(x @ weight + bias)` in one launch: (..., K) and (K, N) give (..., N)."""
+    layer = Projection("linear", x, as_affine("linear", weight, bias))
+    _check_residual("linear", layer, residual)
+    return layer.taped(as_dropout("linear", dropout, layer.x), residual, packed_f16)
 
 
 def mlp(
     x: Tensor | Normed,
-    up: Tensor,
-    down: Tensor,
-    activation: str = "relu2",
+    up: Tensor | Affine,
+    down: Tensor | Affine,
+    activation: str | Callable[..., Tensor] = "relu2",
     *,
+    gate: Tensor | Affine | None = None,
     dropout: Dropout | float | None = None,
     residual: Tensor | None = None,
+    packed_f16: bool | None = None,
 ) -> Tensor:
-    """`residual + dropout(activation(x @ up) @ down)` in two launches."""
-    if activation not in ACTIVATIONS:
-        raise UserError(f"mlp: activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}.")
-    x, norm_eps = resolve(x)
-    _check("mlp", x, up, None)
-    function, mask = ACTIVATIONS[activation], as_dropout("mlp", dropout, x.device)
-    hidden = x.new((*x.shape[:-1], up.width))
-    _check("mlp", hidden, down, residual)
-    before = None if function.saves_result else hidden.new()
-    product(hidden, x, operand_for(x, up), formula=function.forward, before=before, norm_eps=norm_eps)
-    y = product(x.new((*x.shape[:-1], down.width)), hidden, operand_for(x, down), mask=mask, addend=residual)
+    """`residual + dropout(hidden @ down)`, where `hidden` is `activation(x @ up)`, in two launches.
+
+    With a `gate`, `hidden` is `activation(x @ gate) * (x @ up)`.
+    """
+    function = ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
+    if not callable(function):
+        raise UserError(f"mlp: activation must be a function or one of {', '.join(ACTIVATIONS)}, not {activation!r}.")
+    up, down = as_affine("mlp", up), as_affine("mlp", down)
+    x = resolve(x, up)
+    first = Projection("mlp", x, up)
+
+    # An adapter on `down` needs `hidden` on the tape.
+    if gate is not None or down.low_rank or not (isinstance(function, Elementwise) and function.fuses(first.shape[-1])):
+        if gate is None:
+            hidden = function(first.taped())
+        else:
+            gates = Projection("mlp", x, as_affine("mlp", gate)).taped()
+            hidden = gated_silu(gates, first.taped()) if function is silu else function(gates) * first.taped()
+        return linear(hidden, down, dropout=dropout, residual=residual, packed_f16=packed_f16)
+
+    before = first.x.new(first.shape) if is_taping() and not function.saves_result else None
+    hidden = first.forward(formula=function.forward, before=before)
+    second = Projection("mlp", hidden, down)
+    _check_residual("mlp", second, residual)
+    mask = as_dropout("mlp", dropout, hidden)
+    y = second.forward(packed_f16, mask=mask, addend=residual)
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:
-        dproduct = apply_dropout(dy, mask)
-        ddown = _weight_gradient(hidden, dproduct, down, needs)
-        dx = dup = None
-        if x in needs or up in needs:
-            saved = hidden if before is None else before
-            dhidden = product(
-                hidden.new(), dproduct, operand_for(x, down), transpose_b=True, formula=function.backward, saved=saved
-            )
-            dup = _weight_gradient(x, dhidden, up, needs)
-            dx = _input_gradient(x, dhidden, up, needs)
-        return dx, dup, ddown, _residual_gradient(residual, dy, needs)
+        slope = {"formula": function.gradients[0], "saved": hidden if before is None else before}
+        wanted = any(x in needs for x in first.inputs)
+        dhidden, *dsecond = second.gradients(apply_dropout(dy, mask), needs, **(slope if wanted else {}))
+        dfirst = (None, None, None) if dhidden is None else first.gradients(dhidden, needs)
+        return *dfirst, *dsecond, bias_gradient(residual, dy, needs)
 
-    return record(y, (x, up, down, residual), backward, [seed_of(mask)])
+    return record(y, (*first.inputs, second.weight, second.bias, residual), backward, [seed_of(mask)])
 
 
-def _check(op: str, x: Tensor, weight: Tensor, residual: Tensor | None) -> None:
-    require_floats(op, x, weight, residual)
-    if not x.ndim or weight.ndim != 2 or len(weight) != x.width:
-        raise mismatch(op, "the weight must be a matrix with a row for each column of x", x=x, weight=weight)
-    if residual is not None and residual.shape != (*x.shape[:-1], weight.width):
-        raise mismatch(op, "residual must have the result's shape", x=x, weight=weight, residual=residual)
-
-
-def _input_gradient(x: Tensor, dy: Tensor, weight: Tensor, needs: Needs) -> Tensor | None:
-    if x not in needs:
-        return None
-    return product(x.new(), dy, operand_for(x, weight), transpose_b=True, addend=needs.addend(x))
-
-
-def _weight_gradient(x: Tensor, dy: Tensor, weight: Tensor, needs: Needs) -> Tensor | None:
-    if weight not in needs:
-        return None
-    return product(needs.output(weight), x, dy, transpose_a=True, addend=needs.addend(weight))
-
-
-def _residual_gradient(residual: Tensor | None, dy: Tensor, needs: Needs) -> Tensor | None:
-    return sum_like(residual, dy) if residual is not None and residual in needs else None
+def _check_residual(op: str, layer: Projection, residual: Tensor | None) -> None:
+    require_floats(op, residual)
+    if residual is not None and residual.shape != layer.shape:
+        raise mismatch(op, "residual must have the result's shape", x=layer.x, weight=layer.weight, residual=residual)

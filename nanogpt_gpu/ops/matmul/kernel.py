@@ -1,20 +1,21 @@
 """The MatMul kernel: a product with any transposes, and the epilogue that finishes each result."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nanogpt_gpu.errors import OutOfMemory
 from nanogpt_gpu.ops.dropout import Dropout, mask_params, seed_of
-from nanogpt_gpu.ops.elementwise import Formula
+from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.matmul import tiling as tilings
 from nanogpt_gpu.ops.reducing import reduce_wgsl
-from nanogpt_gpu.ops.rms_norm import rms_norm, rms_norm_numpy
+from nanogpt_gpu.ops.rms_norm import rms_norm_numpy
 from nanogpt_gpu.ops.rows import RowLayout
+from nanogpt_gpu.ops.shards import Sharded, empty_of_any_size, rows_of
 from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.programs import Program
-from nanogpt_gpu.tape import is_taping
-from nanogpt_gpu.tensors import Tensor, in_float64, padded
+from nanogpt_gpu.tensors import Tensor, padded
 
 TILED = Program("ops/matmul/tiled.wgsl", access="octet", exceptions={"seed": "uniform"})
 VECTOR = Program("ops/matmul/vector.wgsl", access="octet", exceptions={"seed": "uniform"})
@@ -32,29 +33,8 @@ class How(NamedTuple):
     mask: Dropout | None = None
     scales: tuple[float, float] = (1.0, 1.0)
     norm_eps: float | None = None  # RMSNorm the rows of `a` first; only for VECTOR_ROWS or fewer
-
-
-class Normed(NamedTuple):
-    """`rms_norm(x, eps=eps)` on its way into `linear`, `mlp` or `qkv`, which may save it a launch."""
-
-    x: Tensor
-    eps: float = 1e-8
-
-
-def resolve(x: Tensor | Normed) -> tuple[Tensor, float | None]:
-    """A product's input, and the `norm_eps` with which the product must still normalize it."""
-    if not isinstance(x, Normed):
-        return x, None
-    if isinstance(x.x, Tensor) and x.x.rows <= VECTOR_ROWS and not is_taping():
-        return x.x, float(x.eps)
-    return rms_norm(x.x, eps=x.eps), None
-
-
-def operand_for(x: Tensor, weight: Tensor) -> Tensor:
-    """What a product with `x` reads for `weight`: its packed copy, where that will do."""
-    if weight.packed_copy is None or not x.packed_f16 or in_float64.get():
-        return weight
-    return weight.packed_copy
+    a_columns: range | None = None  # only these take part, against one shard of another operand
+    c_columns: range | None = None
 
 
 def product(
@@ -62,34 +42,39 @@ def product(
     a: Tensor,
     b: Tensor,
     *,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    batched: bool = False,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
     before: Tensor | None = None,
-    formula: Formula | None = None,
     saved: Tensor | None = None,
-    mask: Dropout | None = None,
     addend: Tensor | None = None,
-    scales: tuple[float, float] = (1.0, 1.0),
-    norm_eps: float | None = None,
+    **how: Any,
 ) -> Tensor:
-    """Fill `c` with `scales[0] * mask(formula(a @ b)) + scales[1] * addend`. The tape sees nothing.
+    """Fill `c` with `scales[0] * mask(formula(a @ b + bias)) + scales[1] * addend`. The tape sees nothing.
 
-    `before` receives the plain product. Given `saved`, the formula takes that and then the product.
+    `bias` has a value for each column or for each element. `before` receives what goes into the formula.
+    Given `saved`, the formula takes that first. `gain` belongs to the norm.
     """
-    how = How(transpose_a, transpose_b, batched, formula, mask, scales, norm_eps)
-    return run("MatMul", (c, before), a, b, saved, addend, how=how)[0]
+    return run("MatMul", (c, before), a, b, gain, bias, saved, addend, how=How(**how))[0]
 
 
 @kernel("MatMul", "cpu")
 def matmul_numpy(
-    a: np.ndarray, b: np.ndarray, saved: np.ndarray | None, addend: np.ndarray | None, *, how: How
+    a: np.ndarray,
+    b: np.ndarray,
+    gain: np.ndarray | None,
+    bias: np.ndarray | None,
+    saved: np.ndarray | None = None,
+    addend: np.ndarray | None = None,
+    *,
+    how: How,
 ) -> tuple[np.ndarray, np.ndarray]:
     if how.norm_eps is not None:
-        a = rms_norm_numpy(a, None, None, eps=how.norm_eps, offset=0, centre=False)
+        a = rms_norm_numpy(a, gain, None, eps=how.norm_eps, offset=0, centre=False)
     if not how.batched:  # one large call to BLAS, not one for each leading index
         a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
     c = before = (a.mT if how.transpose_a else a) @ (b.mT if how.transpose_b else b)
+    if bias is not None:
+        c += bias.reshape(-1, c.shape[-1])
     if how.formula:
         c = how.formula.numpy(c) if saved is None else how.formula.numpy(saved.reshape(c.shape), c)
     if how.mask:
@@ -105,31 +90,49 @@ def _tensors(x: Matrix) -> tuple[Tensor, ...]:
     return x if isinstance(x, tuple) else (x,)
 
 
-def _size(x: Matrix, batch: int) -> tuple[int, int]:
+def _size(x: Matrix, batch: int, columns: range | None = None) -> tuple[int, int]:
     if isinstance(x, Tensor):
-        return x.rows // batch, x.width
+        return x.rows // batch, len(columns) if columns else x.width
     return len(x[0]) * x[0].shape[2], sum(part.shape[1] for part in x) * padded(x[0].width)
 
 
 @kernel("MatMul", "webgpu")
 def matmul_wgsl(
-    c: Matrix, before: Tensor | None, a: Matrix, b: Matrix, saved: Tensor | None, addend: Tensor | None, *, how: How
+    c: Matrix,
+    before: Tensor | None,
+    a: Matrix,
+    b: Matrix,
+    gain: Tensor | None = None,
+    bias: Tensor | None = None,
+    saved: Tensor | None = None,
+    addend: Tensor | None = None,
+    *,
+    how: How,
 ) -> None:
+    if Sharded in map(type, (c, a, b, bias, saved, addend)):
+        return _by_shards(c, before, a, b, gain, bias, saved, addend, how)
     first = _tensors(a)[0]
     gpu = gpu_of(first)
     batch = math.prod(first.shape[:-2]) if how.batched else 1
-    (m, n), (a_rows, a_width), (b_rows, b_width) = (_size(x, batch) for x in (c, a, b))
+    (m, n), (a_rows, a_width), (b_rows, b_width) = (
+        _size(c, batch, how.c_columns),
+        _size(a, batch, how.a_columns),
+        _size(b, batch),
+    )
     k = a_rows if how.transpose_a else a_width
     params: dict[str, float] = {
         **{"a_rows": a_rows, "a_octets": ceil_div(a_width, 8), "b_rows": b_rows, "b_octets": ceil_div(b_width, 8)},
         **{"c_rows": m, "c_octets": ceil_div(n, 8), "scale": how.scales[0], "addend_scale": how.scales[1]},
-        **mask_params(how.mask),
+        **mask_params(how.mask, _size(c, batch)),
     }
+    for name, x, columns in (("a", a, how.a_columns), ("c", c, how.c_columns)):
+        if columns:
+            params |= {f"{name}_first": columns.start // 8, f"{name}_stride": ceil_div(_size(x, batch)[1], 8)}
 
     # A weight's gradient has few tiles and a long inner dimension, so workgroups share that dimension.
     # Each writes a partial product, and a second launch adds them in a fixed order.
     out, pieces = c, 1
-    if m <= VECTOR_ROWS and not how.transpose_a and not how.transpose_b:
+    if m <= VECTOR_ROWS and not how.transpose_a:
         lanes = min(128, power_of_two(ceil_div(k, 8)))
         program, threads = VECTOR, max(64, 2 * lanes)
         params |= {"results": batch * m * ceil_div(n, 8), "width": k, "eps": how.norm_eps or 0.0}
@@ -141,7 +144,7 @@ def matmul_wgsl(
         }
     else:
         unit = gpu.matrix_unit if first.packed_f16 else None
-        plain = isinstance(c, Tensor) and how == How(transpose_a=True)
+        plain = isinstance(c, Tensor) and how == How(True, scales=(how.scales[0], 1.0), a_columns=how.a_columns)
         transposes = (how.transpose_a, how.transpose_b)
         tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits)
         turns = ceil_div(k, tiling.depth)
@@ -154,7 +157,13 @@ def matmul_wgsl(
         whole = m % tiling.sums.rows == n % tiling.sums.columns == k % tiling.depth == 0
         constants = {"tiling": tiling, "unit": unit, "whole": whole}
 
-    reads = {"saved": saved, "addend": addend if pieces == 1 else None, "seed": seed_of(how.mask)}
+    reads = {
+        "gain": gain,
+        "bias": bias,
+        "saved": saved,
+        "addend": addend if pieces == 1 else None,
+        "seed": seed_of(how.mask),
+    }
     writes = {"before": before}
     heads = None
     for name, x, bindings in (("a", a, reads), ("b", b, reads), ("c", out, writes)):
@@ -170,7 +179,45 @@ def matmul_wgsl(
     launch(
         program, groups, reads, writes, params, label=label, flops=2 * batch * m * n * k, threads=threads,
         transpose_a=how.transpose_a, transpose_b=how.transpose_b, formula=how.formula and how.formula.wgsl,
-        heads=heads, **constants,
+        heads=heads, windows=("a" if how.a_columns else "") + ("c" if how.c_columns else ""),
+        bias_by_row=bias is not None and bias.rows > 1, **constants,
     )  # fmt: skip
     if isinstance(out, Tensor) and isinstance(c, Tensor) and pieces > 1:
         reduce_wgsl(c, out, addend, how="sum", axis=0)
+
+
+def _by_shards(
+    c: Any, before: Any, a: Any, b: Any, gain: Tensor | None, bias: Any, saved: Any, addend: Any, how: How
+) -> None:
+    """Cut the product along one operand's shards. Each part may be cut again, along another's."""
+
+    def shards(*operands: object) -> list[range]:
+        return next((list(x.shards) for x in operands if isinstance(x, Sharded)), [])
+
+    if how.batched or (how.mask and shards(c, a, bias, addend)):
+        raise OutOfMemory(
+            f"A product's operand is more than {gpu_of(_tensors(a)[0]).name} can bind. Use a smaller batch."
+        )
+    if how.transpose_a and isinstance(c, Sharded):  # a weight's gradient, of which each shard takes some columns of a
+        for rows, part in c.shards.items():
+            matmul_wgsl(part, None, a, b, addend=rows_of(addend, rows), how=how._replace(a_columns=rows))
+    elif how.transpose_a:  # the inner dimension is cut, so each part adds to the sum of those before it
+        for rows in shards(a, b):
+            out = c if rows.stop == a.rows else c.new(packed_f16=False)
+            matmul_wgsl(out, None, rows_of(a, rows), rows_of(b, rows), addend=addend, how=how)
+            addend = out
+    elif cuts := shards(c, a, bias, saved, addend):
+        for rows in cuts:
+            c_rows, before_rows, a_rows, *rest = (rows_of(x, rows) for x in (c, before, a, saved, addend))
+            bias_rows = rows_of(bias, rows) if bias is not None and bias.rows > 1 else bias
+            matmul_wgsl(c_rows, before_rows, a_rows, b, gain, bias_rows, *rest, how=how)
+    elif how.transpose_b:
+        for rows, part in b.shards.items():
+            matmul_wgsl(c, before, a, part, gain, bias, saved, addend, how=how._replace(c_columns=rows))
+    else:  # the inner dimension again, and the epilogue waits for the last part
+        *earlier, (last_rows, last) = b.shards.items()
+        for rows, part in earlier:
+            partial = empty_of_any_size((a.rows, b.width), a.device, packed_f16=False)
+            matmul_wgsl(partial, None, a, part, None, bias, how=How(a_columns=rows))
+            bias = partial
+        matmul_wgsl(c, before, a, last, None, bias, saved, addend, how=how._replace(a_columns=last_rows))

@@ -1,10 +1,15 @@
 {# The loader and the epilogue, which every inner loop shares. #}
 {% if formula %}
-{% include "ops/functions.wgsl" %}
+{% include "ops/formula.wgsl" %}
 {% endif %}
 {% if seed %}
 {% include "ops/mask.wgsl" %}
 {% endif %}
+
+{# Where an octet of an operand is stored. A product may take only a window of its columns. #}
+{% macro index(name) -%}
+(batch * p.{{ name }}_rows + row) * p.{{ name ~ ("_stride + p.%s_first" % name if name in windows else "_octets") }} + octet
+{%- endmacro %}
 
 {# Runs `access(tensor)` on index `i` of the tensor that holds (batch, row, octet) of an operand. #}
 {% macro locate(name) %}
@@ -18,7 +23,7 @@
   let i = ((row / time * own_heads + own_head) * time + row % time) * {{ octets }} + octet % {{ octets }};
   if (is_query) { {{ caller("q") }} } else if (head < {{ q_heads + kv_heads }}) { {{ caller("k") }} } else { {{ caller("v") }} }
 {% else %}
-  let i = (batch * p.{{ name }}_rows + row) * p.{{ name }}_octets + octet;
+  let i = {{ index(name) }};
   {{ caller(name) }}
 {% endif %}
 {% endmacro %}
@@ -38,11 +43,11 @@ fn widen_{{ name }}(stored: Stored_{{ name }}) -> Octet { return {{ "unpack_octe
 
 {% endfor %}
 {% if formula %}
-fn apply_formula(a: vec4f, b: vec4f) -> vec4f { return {{ formula }}; }
+{{ formula }}
 {% endif %}
 
 // What the epilogue reads from memory, apart from it so that the loads can start before the sums are ready.
-{% set extras = {"saved": saved, "addend": addend}.items() | selectattr(1) | list %}
+{% set extras = {"bias": bias_by_row and bias, "saved": saved, "addend": addend}.items() | selectattr(1) | list %}
 struct Early {
 {% for name, tensor in extras %}
   {{ name }}: {{ "vec4u" if tensor.packed else "Octet" }},
@@ -54,7 +59,7 @@ struct Early {
 fn can_load() -> bool { return p.c_octets > 0; }
 
 fn fetch_early(batch: u32, row: u32, octet: u32) -> Early {
-  let at = (batch * p.c_rows + row) * p.c_octets + octet;
+  let at = {{ index("c") }};
   return Early({% for name, _ in extras %}raw_{{ name }}(at), {% endfor %});
 }
 
@@ -62,20 +67,19 @@ fn finish(batch: u32, row: u32, octet: u32, sums: Octet, early: Early) {
 {% if not whole %}
   if (row >= p.c_rows || octet >= p.c_octets) { return; }
 {% endif %}
-  let at = (batch * p.c_rows + row) * p.c_octets + octet;
+  let at = {{ index("c") }};
 {% for name, tensor in extras %}
   let {{ name }} = {{ "unpack_octet" if tensor.packed }}(early.{{ name }});
 {% endfor %}
-  var value = sums;
+  var value = sums{{ " + bias" if bias_by_row else " + load_bias(%soctet)" % ("p.c_first + " if "c" in windows else "") if bias }};
 {% if before %}
   store_before(at, value);
 {% endif %}
 {% if formula %}
-  let first = {{ "saved" if saved else "value" }};
-  value = Octet(apply_formula(first[0], value[0]), apply_formula(first[1], value[1]));
+  value = Octet({% for half in (0, 1) %}formula({{ "saved[%d], " % half if saved }}value[{{ half }}]), {% endfor %});
 {% endif %}
 {% if seed %}
-  value = drop_octet(value, random_key(), at);
+  value = drop_octet(value, mask_key(), at);
 {% endif %}
   value = p.scale * value{{ " + p.addend_scale * addend" if addend }};
 {% call(part) locate("c") %}store_{{ part }}(i, value);{% endcall %}

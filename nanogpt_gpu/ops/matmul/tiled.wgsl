@@ -45,7 +45,7 @@ fn compute(group: u32, thread: u32) {
 {{ inner.multiply("sums", tiling.sums, tiling.a, tiling.b, tiling.depth, transpose_a, transpose_b) }}
     workgroupBarrier();
   }
-{% set early = "fetch_early(layer, top + row, left / 8 + octet)" if saved or addend else None %}
+{% set early = "fetch_early(layer, top + row, left / 8 + octet)" if saved or addend or bias_by_row else None %}
 {% call inner.drain("sums", tiling.sums, tiling.scratch, early) %}
   finish(layer, top + row, left / 8 + octet, value, {{ "early" if early else "Early()" }});
 {% endcall %}
