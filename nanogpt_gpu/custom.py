@@ -11,6 +11,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from nanogpt_gpu import ops, registry, tape
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.elementwise import in_format_of
@@ -20,7 +22,7 @@ from nanogpt_gpu.runtime import user_code
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.programs import THREADS, Access, Program
 from nanogpt_gpu.tape import Gradients, Needs, Outputs
-from nanogpt_gpu.tensors import Tensor, padded
+from nanogpt_gpu.tensors import Tensor, in_float64, padded, tensor
 
 BLANKS = Program("runtime/blanks.wgsl", access="scalar")
 MOST_TENSORS = 8  # what every device binds
@@ -73,6 +75,9 @@ def run(name: str, outputs: registry.Outputs, *inputs: Tensor | float | None, **
         raise UserError(f"run: after the name comes the output, or a tuple of them: `ng.run({name!r}, x.new(), x)`.")
     if any(y is x for y in wanted for x in inputs):
         raise UserError(f"{name}: an output is also an input. Write to `x.new()`, and then `assign` it if you wish.")
+    if in_float64.get() and registry.stand_in.get() and (name, "cpu") not in KERNELS:
+        KERNELS[name, "webgpu"](*listed, *inputs, **attributes)  # its launches leave float64
+        return outputs
     for y in wanted:
         # A pooled buffer often holds the last call's answer, which would hide an element that was never written.
         if isinstance(y.device, Gpu) and not y.device.recording:
@@ -99,6 +104,13 @@ def launch(
     """
     if not isinstance(program, Program):
         raise UserError("launch takes a program first. Make one with `ng.program(wgsl)`.")
+    if in_float64.get():
+        with registry.leaving_float64(label) as gpu:
+            inputs, outputs = ({name: _in_f32(x, gpu) for name, x in xs.items()} for xs in (reads, writes))
+            launch(program, groups, inputs, outputs, params, threads=threads, label=label, **constants)
+        for name, y in writes.items():
+            y.data = outputs[name].numpy().astype(y.dtype)
+        return
     tensors = _check_tensors(reads, writes)
     if not isinstance(groups, Integral) or groups < 1:
         raise UserError(f"launch: the number of workgroups must be a whole number of 1 or more, not {groups!r}.")
@@ -115,14 +127,20 @@ def launch(
         _blank(y, y.width, 0)
 
 
+def _in_f32(x: Tensor, gpu: Gpu) -> Tensor:
+    return tensor(np.zeros(x.shape, x.dtype) if x.data is None else x.numpy(), device=gpu)
+
+
 def _check_tensors(reads: Mapping[str, Tensor], writes: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not isinstance(reads, Mapping) or not isinstance(writes, Mapping) or not writes:
         raise UserError('launch takes tensors by their names in the WGSL: `launch(program, 1, {"x": x}, {"y": y})`.')
     tensors = {**reads, **writes}
     device = getattr(next(iter(writes.values())), "device", None)
     for name, x in tensors.items():
-        if not isinstance(x, Tensor) or not isinstance(x.device, Gpu) or x.device is not device:
-            raise UserError(f"launch: {name} must be a tensor, on the same WebGPU device as the others, not {x!r}.")
+        if isinstance(x, Tensor) and not isinstance(device, Gpu):
+            raise registry.NoTwin("A program that is launched directly")
+        if not isinstance(x, Tensor) or x.device is not device:
+            raise UserError(f"launch: {name} must be a tensor, on the same device as the others, not {x!r}.")
     buffers = [x.data.span[0] for x in (*writes.values(), *reads.values())]
     if len(tensors) < len(buffers) or any(buffers.count(buffer) > 1 for buffer in buffers[: len(writes)]):
         raise UserError("launch: a tensor that is written may be named only once. The kernel can read it as well.")

@@ -4,8 +4,10 @@ An op makes its outputs and calls `run`. A `cpu` kernel takes arrays and returns
 kernel takes the outputs and then the inputs, as tensors, and calls `launch`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,11 +19,14 @@ from nanogpt_gpu.tensors import F32, F64, I32, Tensor, in_float64
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor | None, ...])
+Watcher: TypeAlias = Callable[[str, Sequence[Any], Sequence[Any], Mapping[str, Any]], None]
 
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
 USERS_KERNELS: set[str] = set()
 # Each is told of every kernel that has run: its name, its outputs, its inputs and its attributes.
-watchers: list[Callable[[str, Sequence[Any], Sequence[Any], Mapping[str, Any]], None]] = []
+watchers: list[Watcher] = []
+# In a gradient check, where the float64 oracle sends an op that has no twin.
+stand_in: ContextVar[Gpu | None] = ContextVar("stand_in", default=None)
 
 
 class NoTwin(UserError):
@@ -32,6 +37,27 @@ class NoTwin(UserError):
             f"{name} has no NumPy twin, so it cannot run on the CPU. Give it one, "
             'or run its WGSL after `ng.set_device("gpu")` or `ng.set_device("software")`.'
         )
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    watchers.append(watcher)
+    try:
+        yield
+    finally:
+        watchers.remove(watcher)
+
+
+@contextmanager
+def leaving_float64(name: str) -> Iterator[Gpu]:
+    """The device on which op `name`, which has no twin, may run in f32 for the oracle."""
+    if (gpu := stand_in.get()) is None:
+        raise NoTwin(name)
+    token = in_float64.set(False)
+    try:
+        yield gpu
+    finally:
+        in_float64.reset(token)
 
 
 def kernel(name: str, backend: Literal["cpu", "webgpu"]) -> Callable[[Kernel], Kernel]:
@@ -47,7 +73,7 @@ def run(name: str, outputs: Outputs, *inputs: Tensor | float | None, **attribute
     listed: tuple[Any, ...] = outputs if isinstance(outputs, tuple) else (outputs,)
     device = None
     for x in listed + inputs:
-        if type(x) is Tensor and x.device is not device:
+        if isinstance(x, Tensor) and x.device is not device:
             if device is None:
                 device = x.device
             elif not in_float64.get():

@@ -6,7 +6,8 @@ import numpy as np
 
 from nanogpt_gpu import ops
 from nanogpt_gpu.checks.cases import Case, Floats
-from nanogpt_gpu.checks.gradcheck import as_list, gradcheck
+from nanogpt_gpu.checks.differences import as_list
+from nanogpt_gpu.checks.gradcheck import gradcheck, weighted_sum
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.tape import Tape
 from nanogpt_gpu.tensors import I32, Tensor, float64_oracle, tensor
@@ -16,13 +17,18 @@ from nanogpt_gpu.tensors import I32, Tensor, float64_oracle, tensor
 F32_TOLERANCE, PACKED_TOLERANCE = 2e-5, 4e-3
 
 
-def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> None:
-    """Raise AssertionError unless each output and each gradient is right."""
+def draw_inputs(case: Case, device: Device, packed: bool, seed: int = 0) -> list[Tensor]:
     rng = np.random.default_rng(seed)
     inputs = []
     for spec in case.inputs:
         x = tensor(spec.draw(rng), device=device)
         inputs.append(ops.pack16(x) if packed and isinstance(spec, Floats) and not spec.weight else x)
+    return inputs
+
+
+def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> None:
+    """Raise AssertionError unless each output and each gradient is right."""
+    inputs = draw_inputs(case, device, packed, seed)
     actual = _results(case, inputs)
     with float64_oracle():
         expected = _results(case, [tensor(x.numpy()) for x in inputs])
@@ -39,8 +45,7 @@ def _results(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     rng = np.random.default_rng(1)
     with Tape() as tape:
         outputs = as_list(case.function(*inputs))
-        terms = [(ops.unpack16(y) * rng.standard_normal(y.shape).astype(np.float16)).sum() for y in outputs]
-        total = sum(terms[1:], terms[0])
+        total = weighted_sum(outputs, [np.asarray(rng.standard_normal(y.shape), np.float16) for y in outputs])
     results = {f"output {i}": y for i, y in enumerate(outputs)}
     if case.has_gradient:
         sources = [x for x in inputs if x.dtype != I32]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.registry import NoTwin
+from nanogpt_gpu.registry import leaving_float64, run
 from nanogpt_gpu.runtime import user_code
+from nanogpt_gpu.tensors import F64, empty, tensor
 
 MOST_OPERANDS = 7  # every device binds eight buffers, and one is the result
 
@@ -52,8 +53,11 @@ class Formula:
             f"fn {name}({quads}) -> vec4<{element}> {{\n  return vec4({lanes});\n}}"
         )
 
-    def _no_twin(self, *operands: object) -> None:
-        raise NoTwin(f"The formula `{self.text}`")
+    def _no_twin(self, *operands: Any) -> np.ndarray:
+        with leaving_float64(f"The formula `{self.text}`") as gpu:
+            y = empty(np.broadcast_shapes(*map(np.shape, operands)), gpu)
+            tensors = [tensor(x, device=gpu) for x in operands]
+            return run("Elementwise", y, *tensors, formula=self, shape=y.shape, label="Elementwise").numpy().astype(F64)
 
     def __repr__(self) -> str:
         return f"Formula({', '.join(self.operands)!r}, {self.text!r})"
