@@ -129,7 +129,9 @@ def test_a_program_without_a_twin_can_be_checked(registered, packed, gpu):
         return y
 
     def apply(x, backwards):
-        return ng.run("NoTwin", x.new(), x, backwards=backwards) if registered else fill(x.new(), x, backwards=backwards)
+        return (
+            ng.run("NoTwin", x.new(), x, backwards=backwards) if registered else fill(x.new(), x, backwards=backwards)
+        )
 
     def op(backwards):
         return lambda x: ng.record(apply(x, False), [x], lambda dy: apply(dy, backwards))

@@ -132,7 +132,7 @@ def test_kinks_are_excused_and_counted(packed, device):
 
 
 @pytest.mark.parametrize(
-    ("slope", "x"), [("select(2 * f32(x == 0), 1.0, x > 0)", [-1.0, 0.0, 1.0]), ("0.5", [0.0, 0.0, 0.0])]
+    ("slope", "x"), [("select(2 * f32(x == 0), 1.0, x > 0)", [-1.0, 0.0, 1.0]), ("0.3", [0.0, 0.0, 0.0])]
 )
 def test_a_kink_excuses_only_what_lies_within_it(slope, x, gpu):
     relu = ng.Elementwise("relu", ops.relu.forward, ng.Formula("x, dy", f"dy * {slope}"))
@@ -163,7 +163,9 @@ def test_a_dropout_mask_is_held_still(device):
 def test_wgsl_that_disagrees_with_its_twin_is_caught(gpu):
     forward = ng.Formula("x", "x * x + 1", np.square)
     square = ng.Elementwise("square", forward, lambda x, dy: 2 * x * dy)
-    with pytest.raises(AssertionError, match=r"square, output 0, element \(0,\): the WGSL gives 10, and its NumPy twin 9"):
+    with pytest.raises(
+        AssertionError, match=r"square, output 0, element \(0,\): the WGSL gives 10, and its NumPy twin 9"
+    ):
         ng.gradcheck(square, [[3.0, 4.0]])
 
 

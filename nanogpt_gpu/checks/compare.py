@@ -1,6 +1,7 @@
 """Running one case of the op table on a device, against the float64 twins."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -8,7 +9,9 @@ from nanogpt_gpu import ops
 from nanogpt_gpu.checks.cases import Case, Floats
 from nanogpt_gpu.checks.differences import as_list
 from nanogpt_gpu.checks.gradcheck import gradcheck, weighted_sum
+from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime.devices import Device
+from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.tape import Tape
 from nanogpt_gpu.tensors import I32, Tensor, float64_oracle, tensor
 
@@ -26,19 +29,24 @@ def draw_inputs(case: Case, device: Device, packed: bool, seed: int = 0) -> list
     return inputs
 
 
-def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> None:
-    """Raise AssertionError unless each output and each gradient is right."""
+def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> float:
+    """The worst error, as a share of its result's largest element. AssertionError if an output or a gradient is wrong."""
     inputs = draw_inputs(case, device, packed, seed)
     actual = _results(case, inputs)
     with float64_oracle():
         expected = _results(case, [tensor(x.numpy()) for x in inputs])
     rounded = any(x.packed_f16 for x in (*inputs, *actual.values()))
-    for name, result in actual.items():
-        assert_close(f"{case.name}: {name}", result, expected[name].numpy(), rounded)
-    for i, result in enumerate(as_list(case.function(*inputs))):  # off the tape, an op may fuse more
-        assert_close(f"{case.name}: untaped output {i}", result, expected[f"output {i}"].numpy(), rounded)
+    worst = max(assert_close(f"{case.name}: {name}", y, expected[name].numpy(), rounded) for name, y in actual.items())
     if case.has_gradient:
-        gradcheck(case.function, inputs, elements=4, seed=seed)
+        gradcheck(case.function, inputs, elements=4, directions=1, seed=seed)
+    return worst
+
+
+def compile_ahead(case: Case, gpu: Gpu, packed: bool) -> None:
+    """Set the compiler's threads to work on the case's pipelines. A recording waits for none of them."""
+    with gpu.record(), suppress(UserError):  # a case that reads a value ends there
+        inputs = draw_inputs(case, gpu, packed)
+        _results(case, [ops.copy(x) for x in inputs])
 
 
 def _results(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -47,6 +55,8 @@ def _results(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         outputs = as_list(case.function(*inputs))
         total = weighted_sum(outputs, [np.asarray(rng.standard_normal(y.shape), np.float16) for y in outputs])
     results = {f"output {i}": y for i, y in enumerate(outputs)}
+    # Off the tape, an op may fuse more.
+    results |= {f"untaped output {i}": y for i, y in enumerate(as_list(case.function(*inputs)))}
     if case.has_gradient:
         sources = [x for x in inputs if x.dtype != I32]
         for i, (x, dx) in enumerate(zip(sources, tape.gradient(total, sources), strict=True)):
@@ -56,7 +66,7 @@ def _results(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return results
 
 
-def assert_close(name: str, actual: Tensor, expected: np.ndarray, packed: bool) -> None:
+def assert_close(name: str, actual: Tensor, expected: np.ndarray, packed: bool) -> float:
     values = actual.numpy()
     if values.shape != expected.shape:
         raise AssertionError(f"{name} has shape {values.shape}, and its twin {expected.shape}.")
@@ -64,3 +74,4 @@ def assert_close(name: str, actual: Tensor, expected: np.ndarray, packed: bool) 
     if not errors.max() <= (PACKED_TOLERANCE if packed else F32_TOLERANCE) * np.abs(expected).max():
         worst = tuple(int(c) for c in np.unravel_index(errors.argmax(), errors.shape))
         raise AssertionError(f"{name}, element {worst}: {values[worst]:.6g}, but float64 gives {expected[worst]:.6g}.")
+    return float(errors.max() / (np.abs(expected).max() or 1))

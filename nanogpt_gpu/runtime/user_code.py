@@ -33,10 +33,11 @@ def explain(source: str, report: str) -> UserError:
         for begin, end in spans:
             if begin < row < end:
                 return _at(lines[begin + 1 : end], row - begin - 1, column, reason)
-    before = [span for span in spans if places and span[1] <= places[0][0]]
-    if before and "expected" in reason:  # a bracket was left open, so the compiler read on
-        begin, end = before[-1]
-        return _at(lines[begin + 1 : end], end - begin - 2, len(lines[end - 1]), reason)
+    for row, _ in places:  # a bracket left open, or a result of the wrong type, shows just outside
+        for begin, end in spans:
+            if begin - 1 <= row <= end + 2:
+                own = lines[begin + 1 : end]
+                return _at(own, 0, 0, reason) if row <= begin else _at(own, len(own) - 1, len(own[-1]), reason)
     near = (
         f"\nIt arose in this line, which is generated around yours:\n    {lines[places[0][0]].strip()}"
         if places
