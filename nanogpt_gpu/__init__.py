@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from nanogpt_gpu.custom import record as record
     from nanogpt_gpu.custom import run as run
     from nanogpt_gpu.errors import UserError as UserError
-    from nanogpt_gpu.formats.model_file import load as load
+    from nanogpt_gpu.formats.loading import load as load
     from nanogpt_gpu.generation import LanguageModel as LanguageModel
     from nanogpt_gpu.lora import LoraConfig as LoraConfig
     from nanogpt_gpu.model import GPT as GPT
@@ -45,7 +45,7 @@ _HOMES = {
     "gradcheck": "checks.gradcheck",
     "kernel": "custom",
     "launch": "custom",
-    "load": "formats.model_file",
+    "load": "formats.loading",
     "manual_seed": "ops",
     "program": "custom",
     "record": "custom",

@@ -30,7 +30,7 @@ def draw_inputs(case: Case, device: Device, packed: bool, seed: int = 0) -> list
 
 
 def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> float:
-    """The worst error, as a share of its result's largest element. AssertionError if an output or a gradient is wrong."""
+    """The worst error, as a share of its result's largest element. A wrong output or gradient is an AssertionError."""
     inputs = draw_inputs(case, device, packed, seed)
     actual = _results(case, inputs)
     with float64_oracle():

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import tyro
+from tyro.conf import Positional, arg
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.training.options import DeviceOptions
@@ -11,7 +11,7 @@ from nanogpt_gpu.training.options import DeviceOptions
 class Options(DeviceOptions):
     """Check every op and its gradient on this device against float64 NumPy, and print a table for a bug report."""
 
-    ops: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="OP")] = ()
+    ops: Annotated[Positional[tuple[str, ...]], arg(metavar="[OP ...]")] = ()
     """Check only these ops, as the table names them."""
 
 
