@@ -4,13 +4,13 @@ import gc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from nanogpt_gpu import ops
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.registry import ceil_div
+from nanogpt_gpu.registry import ceil_div, watchers
 from nanogpt_gpu.runtime.devices import Device, current_device
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.recording import REBOUND, Plan
@@ -75,15 +75,11 @@ class Replayed(Generic[Result]):
         signature = _signature((args, kwargs), values)
         tensors = (x.device for x in values if isinstance(x, Tensor))
         device = self.device or next(tensors, None) or current_device()
-        # NumPy has no launches to keep, and an open tape or recording must see each op.
-        if not isinstance(device, Gpu) or device.recording or is_taping() or in_float64.get():
+        # NumPy has no launches to keep, and an open tape, recording or watcher must see each op.
+        if not isinstance(device, Gpu) or device.recording or is_taping() or in_float64.get() or watchers:
             return self._eagerly(device, args, kwargs)
 
-        recorded = self.recordings.get((device, signature))
-        if recorded is None:
-            if len(self.recordings) >= MAX_RECORDINGS:
-                del self.recordings[next(iter(self.recordings))]
-            recorded = self.recordings[device, signature] = self._record(device, values, args, kwargs)
+        recorded = self.recordings.get((device, signature)) or self._record(device, signature, values, args, kwargs)
         if any(recorded.would_part(i, x) for i, x in enumerate(values) if isinstance(x, Tensor) and x.device is device):
             return self._eagerly(device, args, kwargs)
         recorded.inputs.fill(values)
@@ -94,11 +90,22 @@ class Replayed(Generic[Result]):
         result: Result = _map(recorded.result, lambda x: ops.copy(x) if isinstance(x, Tensor) else x)
         return result
 
+    def plan(self, *args: Any) -> Plan:
+        """Record a call without running it, so that its memory can be counted first."""
+        assert isinstance(self.device, Gpu)
+        values: list[Any] = []
+        signature = _signature((args, {}), values)
+        return (
+            self.recordings.get((self.device, signature)) or self._record(self.device, signature, values, args, {})
+        ).plan
+
     def _eagerly(self, device: Device, args: Any, kwargs: Any) -> Result:
         args, kwargs = _map((args, kwargs), lambda x: x if isinstance(x, Tensor) else tensor(x, device=device))
         return self.function(*args, **kwargs)
 
-    def _record(self, gpu: Gpu, values: list[Any], args: Any, kwargs: Any) -> Recorded:
+    def _record(self, gpu: Gpu, signature: Hashable, values: list[Any], args: Any, kwargs: Any) -> Recorded:
+        if len(self.recordings) >= MAX_RECORDINGS:
+            del self.recordings[next(iter(self.recordings))]
         inputs = Inputs(gpu, values)
         slot_of = {id(value): slot for value, slot in zip(values, inputs.slots, strict=True)}
         args, kwargs = _map((args, kwargs), lambda x: slot_of[id(x)])
@@ -112,7 +119,13 @@ class Replayed(Generic[Result]):
             if recording.survivors() - expected:
                 raise UserError(REBOUND)
         assigned = [i for i, slot in enumerate(inputs.slots) if slot.version]
-        return Recorded(gpu.plan(recording), inputs, assigned, result)
+        self.recordings[gpu, signature] = Recorded(gpu.plan(recording), inputs, assigned, result)
+        return self.recordings[gpu, signature]
+
+
+class Call(NamedTuple):
+    function: Replayed[Any]
+    arguments: tuple[Any, ...]
 
 
 def replay(function: Callable[..., Result], *, device: Device | None = None) -> Replayed[Result]:

@@ -98,6 +98,9 @@ class Tape:
     def __exit__(self, *exception: object) -> None:
         _open_tapes.reset(self._token)
 
+    def __repr__(self) -> str:
+        return f"Tape({len(self.entries)} ops)"
+
     def gradient(
         self,
         target: Tensor,

@@ -1,13 +1,18 @@
 """Devices for the tests, with every fresh buffer filled with NaN."""
 
 import os
+import re
+import shlex
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
+from support import TEXT
 
 import nanogpt_gpu as ng
+from nanogpt_gpu.cli import main
 from nanogpt_gpu.runtime import devices
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.memory import Pool
@@ -80,6 +85,39 @@ def device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def in_a_folder_with_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(TEXT, "utf-8")
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command line that must succeed, and return its standard output."""
+
+    def run(line):
+        status = main(shlex.split(line))
+        out, err = capsys.readouterr()
+        assert status == 0, err
+        return out
+
+    return run
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command line that must fail with one line, and return that."""
+
+    def refused(line):
+        status = main(shlex.split(line))
+        out, err = capsys.readouterr()
+        assert (status, out) == (1, "")
+        assert re.fullmatch(r"error: .+\n", err)
+        return err
+
+    return refused
 
 
 @pytest.fixture(autouse=True, scope="session")

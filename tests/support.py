@@ -47,3 +47,9 @@ def loss_and_gradients(model, tokens, targets, seed=None):
 def softmax(x):
     exponentials = np.exp(x - x.max(-1, keepdims=True))
     return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+LINE = "the café is by an old mill\n"
+TEXT = LINE * 40
+SHAPE = {name: getattr(CONFIG, name) for name in ("n_layer", "n_head", "n_embd", "block_size")} | {"batch_size": BATCH}
+TRAIN = "train text.txt --device cpu " + " ".join(f"--{name}={value}" for name, value in SHAPE.items())

@@ -7,57 +7,19 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import BATCH, CONFIG, F32_MODEL, softmax
+from support import BATCH, CONFIG, F32_MODEL, LINE, SHAPE, TEXT, TRAIN, softmax
 
 import nanogpt_gpu as ng
 from nanogpt_gpu.cli import COMMANDS, main
 from nanogpt_gpu.runtime import dawn, devices
-from nanogpt_gpu.training import presets, progress
+from nanogpt_gpu.training import presets
 
-LINE = "the café is by an old mill\n"
-TEXT = LINE * 40
-SHAPE = {name: getattr(CONFIG, name) for name in ("n_layer", "n_head", "n_embd", "block_size")} | {"batch_size": BATCH}
-TRAIN = "train text.txt --device cpu " + " ".join(f"--{name}={value}" for name, value in SHAPE.items())
+pytestmark = pytest.mark.usefixtures("in_a_folder_with_text")
 TRAIN_PY = Path(__file__).parents[1] / "train.py"
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_with_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text(TEXT, "utf-8")
-
-
-@pytest.fixture
-def run(capsys):
-    """Run a command line that must succeed, and return its standard output."""
-
-    def run(line):
-        status = main(shlex.split(line))
-        out, err = capsys.readouterr()
-        assert status == 0, err
-        return out
-
-    return run
-
-
-@pytest.fixture
-def refused(capsys):
-    """Run a command line that must fail with one line, and return that."""
-
-    def refused(line):
-        status = main(shlex.split(line))
-        out, err = capsys.readouterr()
-        assert (status, out) == (1, "")
-        assert re.fullmatch(r"error: .+\n", err)
-        return err
-
-    return refused
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +55,13 @@ def test_one_seed_writes_identical_files(device):
 
 
 def test_a_runs_folder_holds_the_model_the_metrics_and_the_curve(trained):
-    names = {path.name for path in trained.out_dir.iterdir()}
-    assert names == {"model.safetensors", "metrics.jsonl", *["loss.png"] * bool(find_spec("matplotlib"))}
+    names = {path.name for path in trained.out_dir.glob("[!.]*")}
+    assert names == {"model.safetensors", "state.safetensors", "metrics.jsonl", "loss.png"}
     lines = [json.loads(line) for line in (trained.out_dir / "metrics.jsonl").read_text().splitlines()]
     assert lines == trained.metrics
     for line in lines:
-        assert line.keys() - {"val_loss"} == {"step", "tokens", "seconds", "train_loss"}
+        scores = {"val_loss", "val_bits_per_byte", "val_perplexity", "val_accuracy"} if "val_loss" in line else set()
+        assert line.keys() == {"step", "tokens", "seconds", "train_loss", "grad_norm", *scores}
         assert line["tokens"] == line["step"] * BATCH * CONFIG.block_size
     assert (np.diff([[line["step"], line["seconds"]] for line in lines], axis=0) > 0).all()
     assert [line["step"] for line in lines if "val_loss" in line] == [50, 90]
@@ -111,6 +74,7 @@ def test_the_model_that_scored_best_on_the_last_tenth_is_kept(run):
     Path("held_out.txt").write_text(held_out, "utf-8")
     result = ng.train("text.txt", device="cpu", max_iters=30, eval_interval=10, **SHAPE)
     assert result.val_loss < result.metrics[-1]["val_loss"]
+    assert "The model overfitted" in result.verdict()[-1]
     score = json.loads(run("eval runs/text-1 held_out.txt --json --device cpu"))
     assert score["loss"] == pytest.approx(result.val_loss, rel=F32_MODEL)
     loaded = ng.load(result.out_dir, device="cpu")
@@ -162,7 +126,8 @@ def test_bench_prints_a_json_line(device, run, monkeypatch):
     [
         (None, "", "text.txt does not exist"),
         (b"", "", "text.txt is empty"),
-        (b"Too short.", "", "text.txt is too short.*--block-size"),
+        (b"Too short.", "", "text.txt is too short"),
+        (LINE.encode(), "--block-size 30", "text.txt is too short.*--block-size"),
         (TEXT.encode("cp1252"), "", "not utf-8 text.*--encoding"),
         (TEXT.encode("utf-16-le"), "--encoding cp1252", "--encoding utf-16"),
         (TEXT.encode(), "--encoding runes", "no encoding called 'runes'"),
@@ -198,7 +163,7 @@ def test_mistakes_in_sample_and_eval_give_one_message(model_path, refused):
 
 def test_a_folder_that_holds_a_run_is_not_overwritten(trained, model_path, refused):
     before = {path: path.read_bytes() for path in trained.out_dir.iterdir()}
-    assert "already holds a run" in refused(f"{TRAIN} --out-dir {model_path}")
+    assert re.search("already holds a run.*--resume", refused(f"{TRAIN} --out-dir {model_path}"))
     assert {path: path.read_bytes() for path in trained.out_dir.iterdir()} == before
 
 
@@ -214,25 +179,12 @@ def test_python_mistakes_are_named():
     assert not Path("runs/text-1").exists(), "a run with nothing to show must free its folder"
 
 
-def test_the_bar_shows_the_true_speed_when_reports_come_together(cpu, monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(progress, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    lines = []
-    shown = progress.Progress(60, 100, ng.tensor(np.zeros((64, 4))), lines.append)
-    for step, note in [(20, shown.note), (40, shown.note), (60, lambda step: shown.note_evaluation(step, 1.0))]:
-        clock.now = 9 + step / 10  # nine seconds of compiling, then ten steps a second
-        note(step)
-    assert [line["seconds"] for line in lines] == [11, 13, 15]
-    assert "1.00k tokens/s" in shown.bar.postfix
-    shown.bar.close()
-
-
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, encoding="utf-8", errors="replace")
 
 
 def test_train_py_runs_on_the_built_in_text_and_its_last_line_samples():
-    result = python(TRAIN_PY, *TRAIN.split()[2:], "--max-iters=2")
+    result = python(TRAIN_PY, *TRAIN.split()[2:], "--max-iters=9")
     assert result.returncode == 0, result.stderr
     assert "tokens/s" in result.stderr
     sampled = subprocess.run(result.stdout.splitlines()[-1] + " --device cpu", shell=True, capture_output=True)

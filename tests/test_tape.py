@@ -135,53 +135,6 @@ def square_with_gradient_times(factor):
     return square
 
 
-def test_gradcheck_passes_a_right_gradient_and_leaves_its_inputs(device):
-    x, w = ng.tensor(X), ng.tensor(W / 8)
-    ng.gradcheck(square_with_gradient_times(1), [x])
-    ng.gradcheck(lambda x, w: ops.gelu(x @ w), [x, w])
-    ng.gradcheck(lambda x: ops.softmax(x).sum(-1), [x])  # zero, but for rounding
-    assert_array_equal(x, X)
-
-
-@pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
-@pytest.mark.parametrize("factor", [-1.0, 1.05, 0.0, np.nan])
-def test_gradcheck_catches_a_wrong_gradient(factor, packed, device):
-    x = ops.pack16(ng.tensor(X)) if packed else ng.tensor(X)
-    with pytest.raises(AssertionError, match=r"input 0, element \(\d, \d\)"):
-        ng.gradcheck(lambda x: square_with_gradient_times(factor)(ops.unpack16(x)), [x])
-
-
-def test_gradcheck_names_the_input_and_the_element(cpu):
-    factor = np.ones_like(X)
-    factor[1, 1] = 1.05
-    with pytest.raises(AssertionError, match=r"input 1, element \(1, 1\)"):
-        ng.gradcheck(lambda a, b: a + square_with_gradient_times(factor)(b), [X, X])
-
-
-def test_gradcheck_finds_a_fault_in_an_element_that_it_did_not_probe(cpu):
-    factor = np.ones(1000)
-    factor[123] = 0
-    with pytest.raises(AssertionError, match="random direction"):
-        ng.gradcheck(square_with_gradient_times(factor), [np.ones(1000)], elements=1)
-
-
-def test_gradcheck_catches_a_small_wrong_gradient(cpu):
-    with pytest.raises(AssertionError, match="input 0"):
-        ng.gradcheck(lambda x: square_with_gradient_times(-1)(x) * 1e-12, [X])
-
-
-def test_gradcheck_holds_a_dropout_mask_still(device):
-    masks = set()
-
-    def drop(x):
-        y = ops.dropout(x, 0.5)
-        masks.add((y.numpy() != 0).tobytes())
-        return y
-
-    ng.gradcheck(drop, [np.ones((4, 9))], elements=2)
-    assert len(masks) == 1
-
-
 def test_a_checkpoint_gives_the_same_gradients_and_keeps_no_intermediate(device, rng):
     x, up, down = (ng.tensor(rng.standard_normal(shape)) for shape in ((5, 6), (6, 9), (9, 6)))
     mask, hiddens = ops.Dropout(0.3, ng.tensor([1, 2])), []

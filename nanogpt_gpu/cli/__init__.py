@@ -1,4 +1,5 @@
-"""The command line. Each command is a module with an `Options` dataclass and a `run` function."""
+"""The command line. Each command is a module with an `Options` dataclass and a `run` function,
+which may return the exit status."""
 
 import io
 import os
@@ -41,14 +42,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = import_module(f"{__name__}.{name}")
     style = [tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone]
     try:
-        command.run(tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=style))
+        options = tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=style)
+        status: int = command.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except (UserError, OSError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         return 130
-    return 0
+    return status

@@ -1,40 +1,48 @@
 import json
-from dataclasses import asdict, dataclass
+import sys
+from dataclasses import dataclass
 from typing import Annotated
 
 from tyro.conf import Positional, arg
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.training.options import DeviceOptions
+from nanogpt_gpu.training.options import DeviceOptions, ReadingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(DeviceOptions):
+class Options(ReadingOptions, DeviceOptions):
     """Score a model on all of some text."""
 
     model: Annotated[Positional[str], arg(metavar="MODEL")]
-    """A run's folder or a model file."""
+    """A run's folder, a model file, a genai zip, a Hugging Face folder or a hub name."""
     data: Annotated[Positional[tuple[str, ...]], arg(metavar="DATA ...")]
-    """Text files, or folders of them."""
-    encoding: str = "utf-8"
-    """Of the text files."""
+    """Files, folders, globs, or - for standard input."""
+    block_size: int | None = None
+    """The length of the windows. By default the model's context."""
     json: bool = False
     """Print one JSON object."""
 
 
 def run(options: Options) -> None:
-    from nanogpt_gpu.data.reader import read_text
-    from nanogpt_gpu.formats.model_file import load
-    from nanogpt_gpu.training.evaluation import score_text
+    from nanogpt_gpu.data.corpus import read, tokenize_all
+    from nanogpt_gpu.formats.loading import load
+    from nanogpt_gpu.training.evaluation import Evaluator
 
     if not options.data:
         raise UserError("Name the text to score: `nanogpt-gpu eval MODEL DATA`.")
-    text = read_text(options.data, options.encoding)
+    source = read(options.data, field=options.field, encoding=options.encoding)
     model = load(options.model, device=options.device, kernels=options.kernels, precision=options.precision)
-    score = score_text(model, text)
+    context = model.gpt.config.block_size
+    window = context if options.block_size is None else options.block_size
+    if not 1 <= window <= context:
+        raise UserError(f"--block-size must be from 1 to the model's context, {context:,}, not {window}.")
+    for note in source.notes:
+        print(note, file=sys.stderr)
+    score = Evaluator(model.gpt, tokenize_all(source, model.tokenizer), window).score()
     if options.json:
-        print(json.dumps(asdict(score)))
+        print(json.dumps({name: getattr(score, name) for name in ("loss", "bits_per_byte", "tokens")}))
     else:
         print(
-            f"Loss {score.loss:.4f} nats a token, {score.bits_per_byte:.4f} bits per byte, on {score.tokens:,} tokens."
+            f"Loss {score.loss:.4f} nats a token, {score.bits_per_byte:.4f} bits per byte, on {score.tokens:,} tokens. "
+            f"Perplexity {score.perplexity:.4g}, accuracy {score.accuracy:.1%}."
         )

@@ -10,8 +10,10 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from nanogpt_gpu.training.options import TrainOptions
+from nanogpt_gpu.training.ranks import join_ranks
 
 SAMPLE_TOKENS = 400
+SAMPLE_WORK = 8_000_000_000  # tokens times parameters, so that a large model on a CPU is not waited for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,16 +21,27 @@ class Options(TrainOptions):
     """Train a GPT on text. An option left out is chosen from the text and the device."""
 
     data: Annotated[Positional[tuple[str, ...]], arg(metavar="[DATA ...]")] = ()
-    """Text files, or folders of them. With none, Python's built-in documentation."""
+    """Files, folders, globs, or - for standard input. With none, Python's built-in documentation."""
 
 
-def run(options: Options) -> None:
-    from nanogpt_gpu.training.loop import run_training
+def run(options: Options) -> int:
+    ranks = join_ranks()
+    from nanogpt_gpu.training.launching import run_training
 
-    result = run_training(list(options.data), options)
-    print(result.model.generate(max_new_tokens=SAMPLE_TOKENS, seed=options.seed).strip("\n"))
-    print(f"\nHeld-out loss {result.val_loss:.4f}. The model is in {result.out_dir}. To sample more:")
-    print(f"  {_shell_line([*_launcher(), 'sample', str(result.out_dir)])}")
+    result = run_training(list(options.data), options, ranks)
+    if not ranks.leads:
+        return 0
+    folder, verdict = str(result.out_dir), "\n".join(result.verdict())
+    if result.stopped_by:
+        print(f"{verdict}\nStopped after step {result.steps:,}, and saved in {folder}. To go on:")
+        print(f"  {_shell_line([*_launcher(), 'train', '--resume', '--out-dir', folder])}")
+        return 128 + result.stopped_by
+    command = "chat" if result.model.tokenizer.has_chat else "sample"
+    length = min(SAMPLE_TOKENS, SAMPLE_WORK // result.model.gpt.parameter_count)
+    print(result.model.generate(max_new_tokens=length, seed=options.seed).strip("\n"))
+    print(f"\n{verdict}\nThe model is in {folder}. To {'talk to it' if command == 'chat' else 'sample more'}:")
+    print(f"  {_shell_line([*_launcher(), command, folder])}")
+    return 0
 
 
 def _launcher() -> list[str]:

@@ -60,16 +60,17 @@ def current_device() -> Device:
     return _current or set_device()
 
 
-def open_device(request: str | None, kernels: str = "auto", notices: list[str] | None = None) -> Device:
+def open_device(request: str | None, kernels: str = "auto", notices: list[str] | None = None, turn: int = 0) -> Device:
     """The device that `request` names, or with None the one that new tensors go to.
 
     If `auto` finds no GPU, a line that says why goes to `notices`, or else to standard error.
+    Processes that each pass their own `turn` spread over the adapters that are equally good.
     """
     if request is None and _current is not None and kernels in ("auto", _current.kernels):
         return _current
     if request is None:
         request = str(_current.adapter) if isinstance(_current, Gpu) else "cpu" if _current else "auto"
-    choice = choose(request, kernels)
+    choice = choose(request, kernels, turn)
     if choice.device is CPU:
         # glibc returns freed memory to the system, and each step would fault it in again, until it has
         # once seen a block this large freed. Nothing touches the block, so elsewhere it costs nothing.
@@ -101,16 +102,16 @@ def packs_f16(device: Device, precision: str | None) -> bool:
     return isinstance(device, Gpu) if precision is None else precision == "f16"
 
 
-def choose(request: str, kernels: str) -> Choice:
+def choose(request: str, kernels: str, turn: int = 0) -> Choice:
     if kernels not in ("auto", "portable"):
         raise UserError(f"kernels must be auto or portable, not {kernels!r}.")
     request = request.lower()
     if request == "cpu":
         return Choice(CPU, "The CPU was asked for.")
-    matrix = _with_matrix_kernels(request) if kernels == "auto" else "they were asked for"
+    matrix = _with_matrix_kernels(request, turn) if kernels == "auto" else "they were asked for"
     if isinstance(matrix, Gpu):
         return Choice(matrix, "Matrix kernels: its subgroup matrices passed a known-answer product.")
-    if adapter := _first(wgpu_adapters(), request):
+    if adapter := _best(wgpu_adapters(), request, turn):
         return Choice(_open(adapter), f"Portable kernels: {matrix}.")
     if request == "auto":
         return Choice(CPU, f"No GPU found, so NumPy runs on the CPU. {DRIVER_ADVICE}")
@@ -125,15 +126,17 @@ def choose(request: str, kernels: str) -> Choice:
     )
 
 
-def _first(adapters: list[Adapter], request: str) -> Adapter | None:
-    return next((adapter for adapter in adapters if adapter.answers_to(request)), None)
+def _best(adapters: list[Adapter], request: str, turn: int) -> Adapter | None:
+    named = [adapter for adapter in adapters if adapter.answers_to(request)]
+    equals = [x for x in named if (x.kind, x.api) == (named[0].kind, named[0].api)]  # another API's are the same GPUs
+    return equals[turn % len(equals)] if equals else None
 
 
-def _with_matrix_kernels(request: str) -> Gpu | str:
+def _with_matrix_kernels(request: str, turn: int) -> Gpu | str:
     """The requested adapter with its matrix unit in use, or the reason why it cannot be."""
     if not dawn.installed():
         return 'matrix kernels need the `fast` extra (`pip install ".[fast]"` in the checkout)'
-    adapter = _first(dawn.dawn_adapters(), request)
+    adapter = _best(dawn.dawn_adapters(), request, turn)
     return _checked(adapter) if adapter else "Dawn, which runs the matrix kernels, does not accept this adapter"
 
 

@@ -16,8 +16,11 @@ from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.profiling import seconds_by_launch
 from nanogpt_gpu.tensors import empty
+from nanogpt_gpu.training import fitting
 from nanogpt_gpu.training.presets import Preset
-from nanogpt_gpu.training.step import Recipe, Trainer
+from nanogpt_gpu.training.ranks import ALONE, Ranks
+from nanogpt_gpu.training.recipe import Recipe
+from nanogpt_gpu.training.step import Trainer
 
 RUNS, RUN_SECONDS = 5, 0.2
 COPY_BYTES = 256 << 20
@@ -42,15 +45,23 @@ class Workload:
         packed_f16: bool,
         optimizer: Literal["muon", "adamw"] = "adamw",
         warm_up: int = 3,
+        model: GPT | None = None,
+        max_memory: int | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
+        """`model` stands in for the preset's own."""
         self.preset, self.device, self.optimizer = preset, device, optimizer
         self.rng, self.steps = np.random.default_rng(0), 0
         self.tokens = preset.batch_size * preset.block_size
         if isinstance(device, Gpu):
             device.reset_peak()
         config = GPTConfig(preset.bench_vocab_size, preset.block_size, preset.n_layer, preset.n_head, preset.n_embd)
-        model = GPT(config, packed_f16=packed_f16, device=device)
-        self.trainer = Trainer(model, Recipe(optimizer, 1e-3, 0.1, 1.0), self.tokens, seed=0)
+        recipe, shapes = Recipe(optimizer, 1e-3, 0.1, 1.0), config.weight_shapes()
+        resting = fitting.resting_bytes(shapes, recipe.settings(shapes), packed_f16)
+        room = fitting.Room.before_building(device, resting, max_memory)
+        model = model or GPT(config, packed_f16=packed_f16, device=device)
+        self.trainer = Trainer(model, recipe, (preset.batch_size, preset.block_size), 0, ranks)
+        self.fit = fitting.fit(self.trainer, None, preset.batch_size, room)
         self.run(warm_up)  # compiles, and moves the weights that start at zero, since zeros can multiply faster
 
     def run(self, steps: int) -> tuple[float, float]:
@@ -58,9 +69,8 @@ class Workload:
         shape = (self.preset.batch_size, self.preset.block_size + 1)
         start = time.perf_counter()
         for _ in range(steps):
-            self.trainer.step(
-                self.rng.integers(self.preset.bench_vocab_size, size=shape, dtype=np.int32), self.steps, 1.0
-            )
+            windows = self.rng.integers(self.preset.bench_vocab_size, size=shape, dtype=np.int32)
+            self.trainer.step(windows[:, :-1], windows[:, 1:], self.steps, 1.0)
             self.steps += 1
         if isinstance(self.device, Gpu):
             self.device.flush()
@@ -69,7 +79,7 @@ class Workload:
         return (time.perf_counter() - start) / steps, (submitted - start) / steps
 
     def seconds_per_step(self) -> float:
-        steps = min(200, max(1, round(RUN_SECONDS / self.run(1)[0])))
+        steps = self.trainer.ranks.agreed(min(200, max(1, round(RUN_SECONDS / self.run(1)[0]))))
         return median(self.run(steps)[0] for _ in range(RUNS))
 
     def host_seconds_per_step(self) -> float:
@@ -91,9 +101,11 @@ class Workload:
         """A table of GPU time by kernel, largest first."""
         if not isinstance(self.device, Gpu):
             raise UserError("--profile times WGSL kernels, so it needs a GPU or `--device software`.")
-        (recorded,) = self.trainer.learn.recordings.values()
+        blank = np.zeros(self.trainer.shape, np.int32)
+        plans = [function.plan(*arguments) for function, arguments in self.trainer.calls(blank, blank, 0, 1.0)]
+        times = [x for plan in plans for x in zip(plan.launches, seconds_by_launch(self.device, plan), strict=True)]
         kernels: dict[str, KernelTime] = {}
-        for launch, seconds in zip(recorded.plan.launches, seconds_by_launch(self.device, recorded.plan), strict=True):
+        for launch, seconds in times:
             entry = kernels.setdefault(launch.label, KernelTime(launch.label))
             entry.launches += 1
             entry.seconds += seconds

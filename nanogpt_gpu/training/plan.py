@@ -1,105 +1,74 @@
-"""Filling in the options that were left out, from the amount of text and the device."""
+"""All that a run will do, with no option left open. A resumed run follows the plan that it was saved with."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
-
-import numpy as np
+from typing import Any
 
 from nanogpt_gpu.config import GPTConfig
+from nanogpt_gpu.lora import LoraConfig
 from nanogpt_gpu.optim import Schedule
-from nanogpt_gpu.runtime.devices import Device
-from nanogpt_gpu.runtime.gpu import Gpu
-from nanogpt_gpu.training.options import TrainOptions
-from nanogpt_gpu.training.presets import PRESETS
-from nanogpt_gpu.training.step import Recipe
-
-T = TypeVar("T")
-
-TARGET_PASSES = 10  # over the text; beyond that a model mostly memorises it
-FEWEST_STEPS = 100
-MOST_STEPS_ON_GPU, MOST_STEPS_ON_CPU = 5000, 500
-# The more passes, the more a model must be held back. Between these points the values are interpolated.
-PASSES = (2, 5, 10, 25)
-DROPOUT = (0.0, 0.0, 0.05, 0.2)
-ATTENTION_DROPOUT = (0.0, 0.1, 0.3, 0.3)
-WEIGHT_DECAY = (0.1, 0.3, 0.3, 0.6)
-ADAMW_RATE = 0.002
-# A larger batch has a less noisy gradient, and bears a higher rate.
-TOKENS_PER_STEP, MUON_RATE = (1024, 4096, 16384), (0.02, 0.03, 0.04)
-WARMUP_STEPS = {"muon": 10, "adamw": 100}
+from nanogpt_gpu.tensors import Shape
+from nanogpt_gpu.training.recipe import Recipe
 
 
 @dataclass(frozen=True)
 class Plan:
     config: GPTConfig
     recipe: Recipe
-    schedule: Schedule
-    batch_size: int
-    eval_interval: int
-    log_interval: int
-    passes: float
+    lora: LoraConfig | None
+    batch_size: int  # sequences in a step
+    accumulation: int  # the fewest pieces that a step is cut into
+    block_size: int  # fine-tuning may use less than the model's context
+    steps: int  # with a time limit, the present estimate
+    most_steps: int
+    warmup: int
+    eval_interval: int | None  # None spreads `evaluations` over the steps
+    evaluations: int
+    most_scored_tokens: int
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Plan":
+        parts = {
+            "config": GPTConfig(**fields["config"]),
+            "recipe": Recipe(**{**fields["recipe"], "freeze": tuple(fields["recipe"]["freeze"])}),
+            "lora": fields["lora"] and LoraConfig(**fields["lora"]),
+        }
+        return cls(**{**fields, **parts})
 
     @property
     def tokens_per_step(self) -> int:
-        return self.batch_size * self.config.block_size
+        return self.batch_size * self.block_size
 
-    def describe(self) -> str:
-        c, r = self.config, self.recipe
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.steps, self.warmup)
+
+    @property
+    def steps_between_evaluations(self) -> int:
+        return self.eval_interval or math.ceil(self.steps / self.evaluations)
+
+    @property
+    def learning_shapes(self) -> dict[str, Shape]:
+        return self.lora.weight_shapes(self.config) if self.lora else self.config.weight_shapes()
+
+    def describe(self, training_tokens: int, time_limit: str | None) -> dict[str, str]:
+        c, r, shapes = self.config, self.recipe, self.learning_shapes
         parameters = sum(map(math.prod, c.weight_shapes().values()))
-        return (
-            f"Model   {c.n_layer} layers, {c.n_head} heads, width {c.n_embd}, context {c.block_size}: "
-            f"{parameters:,} parameters\n"
-            f"Steps   {self.schedule.steps:,} of {self.batch_size} sequences: {self.passes:.2g} passes over the text\n"
-            f"Recipe  {'Muon' if r.optimizer == 'muon' else 'AdamW'} at {r.learning_rate:g}, weight decay "
-            f"{r.weight_decay:g}, dropout {c.dropout:g}, attention dropout {c.attention_dropout:g}"
-        )
+        learning = sum(math.prod(shapes[name]) for name in r.settings(shapes))
+        heads = f"{c.n_head} heads" + f" sharing {c.kv_heads} for keys" * (c.kv_heads != c.n_head)
+        model = f"{c.n_layer} layers, {heads}, width {c.n_embd}, context {c.block_size:,}: {parameters:,} parameters"
+        if self.lora:
+            model += f", frozen under a LoRA of rank {self.lora.rank} with {learning:,}"
+        elif learning < parameters:
+            model += f", of which {learning:,} learn"
 
+        passes = self.steps * self.tokens_per_step / training_tokens
+        steps = f"{self.steps:,} of {self.batch_size} x {self.block_size:,} tokens: {passes:.3g} passes over the text"
+        if time_limit:
+            steps = f"{'about ' * (self.steps < self.most_steps)}{steps}, within {time_limit}"
 
-def make_plan(options: TrainOptions, vocab_size: int, tokens: int, device: Device) -> Plan:
-    preset = PRESETS[options.preset or _preset_for(tokens, device)]
-    batch_size, block_size = (
-        _given(options.batch_size, preset.batch_size),
-        _given(options.block_size, preset.block_size),
-    )
-    passes_per_step = batch_size * block_size / tokens
-    most_steps = MOST_STEPS_ON_GPU if device.is_hardware_gpu else MOST_STEPS_ON_CPU
-    steps = _given(
-        options.max_iters, min(most_steps, max(FEWEST_STEPS, round(TARGET_PASSES / passes_per_step / 50) * 50))
-    )
-    passes = steps * passes_per_step
-
-    def by_passes(given: float | None, values: tuple[float, ...]) -> float:
-        return _given(given, round(float(np.interp(passes, PASSES, values)), 2))
-
-    config = GPTConfig(
-        vocab_size,
-        block_size,
-        _given(options.n_layer, preset.n_layer),
-        _given(options.n_head, preset.n_head),
-        _given(options.n_embd, preset.n_embd),
-        by_passes(options.dropout, DROPOUT),
-        by_passes(options.attention_dropout, ATTENTION_DROPOUT),
-    )
-    # A rate that comes alone was probably chosen for AdamW, and would be 20 times too low for Muon.
-    optimizer = options.optimizer or ("muon" if options.learning_rate is None else "adamw")
-    muon_rate = round(float(np.interp(batch_size * block_size, TOKENS_PER_STEP, MUON_RATE)), 3)
-    rate = _given(options.learning_rate, muon_rate if optimizer == "muon" else ADAMW_RATE)
-    recipe = Recipe(optimizer, rate, by_passes(options.weight_decay, WEIGHT_DECAY), options.grad_clip)
-    schedule = Schedule(steps, min(WARMUP_STEPS[optimizer], steps // 10))
-    # Scoring a ninth of the text costs as much as training on a 27th, so short runs score it seldom.
-    evaluations = min(max(round(passes), 2), 4 + steps // 1000)
-    eval_interval = _given(options.eval_interval, max(FEWEST_STEPS, math.ceil(steps / evaluations)))
-    # Reading the log back costs about as much as a small step on a GPU.
-    log_interval = 100 if device.is_hardware_gpu and batch_size * block_size < 2048 and steps >= 1000 else 20
-    return Plan(config, recipe, schedule, batch_size, eval_interval, log_interval, passes)
-
-
-def _preset_for(tokens: int, device: Device) -> str:
-    if not (isinstance(device, Gpu) and device.is_hardware_gpu) or tokens < 100_000:
-        return "tiny"
-    return "baby" if tokens >= 500_000 and device.adapter.kind == "discrete" else "classroom"
-
-
-def _given(value: T | None, default: T) -> T:
-    return default if value is None else value
+        amounts = {"weight decay": r.weight_decay, "dropout": c.dropout, "attention dropout": c.attention_dropout}
+        amounts |= {name: x for name, x in (("layer drop", c.layer_drop), ("label smoothing", r.label_smoothing)) if x}
+        recipe = f"{'Muon' if r.optimizer == 'muon' else 'AdamW'} at {r.learning_rate:g}"
+        return {"Model": model, "Steps": steps, "Recipe": recipe + "".join(f", {n} {x:g}" for n, x in amounts.items())}

@@ -1,70 +1,108 @@
-"""The progress bar and the metrics, fed from the optimizer's log without making the GPU wait."""
+"""Following the steps through the optimizer's log, without making the GPU wait and without running far ahead of it."""
 
 import math
-import sys
 import time
+from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.tensors import Tensor
+from nanogpt_gpu.training.evaluation import Score
+from nanogpt_gpu.training.run_folder import Metrics
+from nanogpt_gpu.training.state import Position
 
-BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+POLL_SECONDS = 0.1  # reading the log back costs about as much as a small step
+STEPS_PER_LINE, MOST_LINES = 20, 1000
+DIVERGED = 10  # times the loss of guessing, or the first step's
+
+
+class Poll(NamedTuple):
+    step: int
+    seconds: float
+    read: Callable[[], np.ndarray]
 
 
 class Progress:
     def __init__(
-        self, steps: int, tokens_per_step: int, log: Tensor, write: Callable[[dict[str, float]], None]
+        self, position: Position, log: Tensor, tokens_per_step: int, vocab_size: int, write: Callable[[Metrics], None]
     ) -> None:
-        self.tokens_per_step, self.log, self.write = tokens_per_step, log, write
-        self.bar = tqdm(total=steps, bar_format=BAR, mininterval=0.2 if sys.stderr.isatty() else 5)
-        self.skipped = 0
-        self._start = time.perf_counter()
-        self._reported_step = 0
-        self._speed_origin = (0, 0.0)  # a step and its time: the first report's, to leave out compiling
-        self._held_out = ""
-        self._waiting: tuple[int, float, Callable[[], np.ndarray]] | None = None
+        self.position, self.log, self.tokens_per_step, self.write = position, log, tokens_per_step, write
+        self.seconds_per_step: float | None = None
+        self.done = position.step  # the steps that are known to have finished
+        self._start = time.perf_counter() - position.seconds
+        self._origin: tuple[int, float] | None = None  # a step and its time, after compiling
+        self._stride = 1
+        self._poll: Poll | None = None
+        self._lines_due: deque[tuple[int, float]] = deque()
+        self._rows: list[np.ndarray] = []  # of the log, since the last line
+        self._ceiling = DIVERGED * math.log(max(vocab_size, 2))
 
-    def note(self, step: int) -> None:
-        """Ask for the losses up to `step`, and report those asked for last time, which are ready by now."""
-        read = self.log.numpy_later()
-        self.catch_up()
-        self._waiting = (step, self._elapsed(), read)
-
-    def note_evaluation(self, step: int, val_loss: float) -> None:
-        self.catch_up()
-        if not math.isfinite(val_loss):
-            raise _diverged(step)
-        self._held_out = f", held-out {val_loss:.4f}"
-        self._report(step, self._elapsed(), self.log.numpy(), {"val_loss": val_loss})
-
-    def catch_up(self) -> None:
-        if self._waiting:
-            (step, seconds, read), self._waiting = self._waiting, None
-            self._report(step, seconds, read(), {})
-
-    def _elapsed(self) -> float:
+    @property
+    def elapsed(self) -> float:
         return time.perf_counter() - self._start
 
-    def _report(self, step: int, seconds: float, log: np.ndarray, extra: dict[str, float]) -> None:
-        losses, _, _, skipped = log[np.arange(self._reported_step, step) % len(log)].T
-        if not np.isfinite(losses).any():
-            raise _diverged(step)
-        loss = float(losses[np.isfinite(losses)].mean())
-        self.skipped += int(skipped.sum())
-        self.write(
-            {"step": step, "tokens": step * self.tokens_per_step, "seconds": seconds, "train_loss": loss, **extra}
-        )
-        # The host runs ahead of the GPU by a varying amount, so only a long average gives the speed.
-        since, then = self._speed_origin
-        if not self._reported_step:
-            self._speed_origin = (step, seconds)
-        self._reported_step = step
-        speed = tqdm.format_sizeof((step - since) * self.tokens_per_step / (seconds - then))
-        self.bar.set_postfix_str(f"{speed} tokens/s, loss {loss:.3f}{self._held_out}", refresh=False)
+    def after_step(self, steps: int, needs_line: bool) -> None:
+        """Ask for the log now and then, and take in what was asked for last time."""
+        step = self.position.step
+        if step % (STEPS_PER_LINE * math.ceil(steps / STEPS_PER_LINE / MOST_LINES)) == 0 and needs_line:
+            self._lines_due.append((step, self.elapsed))
+        if step - (self._poll.step if self._poll else self.done) >= self._stride:
+            self._poll, earlier = Poll(step, self.elapsed, self.log.numpy_later()), self._poll
+            if earlier:
+                self._take(earlier)
+
+    def catch_up(self) -> None:
+        """Wait for every step so far."""
+        self._poll = None
+        if self.done < self.position.step:
+            self._take(Poll(self.position.step, self.elapsed, self.log.numpy))
+        self.position.seconds = self.elapsed
+
+    def end_line(self, score: Score | None) -> None:
+        """A line for the present step, with its held-out score if it has one."""
+        self.catch_up()
+        if score and not score.loss < self._ceiling:
+            raise _diverged(self.position.step, score.loss)
+        if self._rows:
+            self._line(self.position.step, self.elapsed, score)
+
+    def _take(self, poll: Poll) -> None:
+        log = poll.read()
+        for step in range(self.done + 1, poll.step + 1):
+            self._rows.append(log[(step - 1) % len(log)])
+            if self._lines_due and self._lines_due[0][0] == step:
+                self._line(*self._lines_due.popleft(), None)
+        if self.done == 0 and math.isfinite(log[0, 0]):
+            self._ceiling = max(self._ceiling, DIVERGED * float(log[0, 0]))
+        self.position.skipped += int(log[np.arange(self.done, poll.step) % len(log), 3].sum())
+        self.done = poll.step
+
+        if self._origin is None:
+            self._origin = (self.position.step, self.elapsed)
+        elif poll.step > self._origin[0]:
+            self.seconds_per_step = (self.elapsed - self._origin[1]) / (poll.step - self._origin[0])
+            self._stride = int(np.clip(POLL_SECONDS / self.seconds_per_step, 1, min(2 * self._stride, len(log) // 4)))
+
+    def _line(self, step: int, seconds: float, score: Score | None) -> None:
+        (losses, norms, scales, skipped), self._rows = np.array(self._rows, np.float64).T, []
+        finite, applied = np.isfinite(losses), skipped == 0
+        loss = float(losses[finite].mean()) if finite.any() else math.nan
+        # Skipping steps cures an overflow only while the loss scale can still fall.
+        if not loss < self._ceiling or (not applied.any() and scales.max() <= 1):
+            raise _diverged(step, loss)
+        line = {"step": step, "tokens": step * self.tokens_per_step, "seconds": seconds, "train_loss": loss}
+        if applied.any():
+            line["grad_norm"] = float(norms[applied].mean())
+        if score:
+            line |= {
+                f"val_{name}": getattr(score, name) for name in ("loss", "bits_per_byte", "perplexity", "accuracy")
+            }
+        self.write(line)
 
 
-def _diverged(step: int) -> UserError:
-    return UserError(f"Training diverged: by step {step} the loss was no longer finite. Lower --learning-rate.")
+def _diverged(step: int, loss: float) -> UserError:
+    what = f"the loss was {loss:.3g}" if math.isfinite(loss) else "the loss was no longer finite"
+    return UserError(f"Training diverged: by step {step} {what}. Start again with a lower --learning-rate.")

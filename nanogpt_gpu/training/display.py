@@ -1,0 +1,34 @@
+"""What a user sees while a run goes on."""
+
+import sys
+from typing import Self
+
+from tqdm import tqdm
+
+from nanogpt_gpu.training.run_folder import Metrics
+
+BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+
+
+class Display:
+    def __init__(self, step: int, steps: int, visible: bool) -> None:
+        interval = 0.2 if sys.stderr.isatty() else 5
+        self.bar = tqdm(initial=step, total=steps, bar_format=BAR, mininterval=interval, disable=not visible)
+        self._held_out = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.bar.close()
+
+    def advance(self, steps: int) -> None:
+        self.bar.total = steps
+        self.bar.update()
+
+    def show(self, metrics: list[Metrics], tokens_per_second: float | None) -> None:
+        line = metrics[-1]
+        if "val_loss" in line:
+            self._held_out = f", held-out {line['val_loss']:.4f}"
+        speed = f"{tqdm.format_sizeof(tokens_per_second)} tokens/s, " if tokens_per_second else ""
+        self.bar.set_postfix_str(f"{speed}loss {line['train_loss']:.3f}{self._held_out}", refresh=False)

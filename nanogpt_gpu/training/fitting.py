@@ -1,0 +1,115 @@
+"""Fitting a step into memory, first by cutting its batch into pieces and then by checkpointing."""
+
+import math
+import tracemalloc
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nanogpt_gpu.errors import OutOfMemory
+from nanogpt_gpu.optim import Setting
+from nanogpt_gpu.runtime.devices import Device
+from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.tape import Tape
+from nanogpt_gpu.tensors import Shape, tensor
+from nanogpt_gpu.training.evaluation import Evaluator
+from nanogpt_gpu.training.step import Trainer
+
+SMALLER = "a smaller --preset, --n-embd, --n-layer or --vocab-size, or --lora-rank with --init-from"
+
+
+@dataclass(frozen=True)
+class Fit:
+    peak_bytes: int | None  # NumPy has no planner, so there it is known only where a limit called for a trial
+    pieces: int
+    rows: int
+    checkpoint: bool
+
+    def describe(self, resting_bytes: int) -> str:
+        if self.peak_bytes is None:
+            parts = [f"{mebibytes(resting_bytes)} of weights and optimizer state"]
+        else:
+            parts = [f"{mebibytes(self.peak_bytes)} at most"]
+        if self.pieces > 1:
+            parts.append(f"each step in {self.pieces} pieces of {self.rows} sequence{'s' * (self.rows > 1)}")
+        return ", ".join([*parts, *["activations checkpointed"] * self.checkpoint])
+
+
+def mebibytes(size: float) -> str:
+    return f"{math.ceil(size / 2**20):,} MiB"
+
+
+def resting_bytes(shapes: Mapping[str, Shape], settings: Mapping[str, Setting], packed_f16: bool) -> int:
+    """What no way of running a step can save: weights, their packed copies, gradients and the optimizer's state."""
+    learning = {name: 8 if setting.rule == "muon" else 12 for name, setting in settings.items()}
+    return sum(math.prod(shape) * (4 + 2 * packed_f16 + learning.get(name, 0)) for name, shape in shapes.items())
+
+
+@dataclass(frozen=True)
+class Room:
+    resting: int
+    limit: int | None
+    taken: int  # by other tensors on the device, such as an earlier run's in a notebook
+
+    @classmethod
+    def before_building(cls, device: Device, resting: int, limit: int | None) -> "Room":
+        if limit is not None and resting > limit:
+            raise OutOfMemory(
+                f"The weights, gradients and optimizer state alone need {mebibytes(resting)}, and --max-memory allows "
+                f"{mebibytes(limit)}. At most {limit / resting:.0%} of these parameters would fit: use {SMALLER}."
+            )
+        return cls(resting, limit, device.planned_bytes() if isinstance(device, Gpu) else 0)
+
+
+def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Room) -> Fit:
+    """Set the quickest way of running that stays within the limit and that the device can allocate."""
+    resting, limit = room.resting, room.limit
+    for checkpoint in (False, True):
+        rows = most_rows
+        while rows:
+            trainer.split(rows, checkpoint)
+            rows, is_free = trainer.rows, limit is None and trainer.pieces == 1
+            if evaluator:
+                evaluator.resize(rows, may_exceed=is_free)
+            try:
+                peak = _claim(trainer, evaluator, room)
+            except OutOfMemory as error:
+                rows, obstacle = rows // 2, str(error)
+                continue
+            if peak is None or limit is None or peak <= limit:
+                return Fit(peak, trainer.pieces, rows, checkpoint)
+            obstacle = f"It needs {mebibytes(peak)}, and --max-memory allows {mebibytes(limit)}. Raise that."
+            # Activations grow with the rows. Some of the rest does not, so this guess may take another round.
+            rows = min(rows - 1, max(1, rows * (limit - resting) // (peak - resting)))
+    raise OutOfMemory(
+        f"Even one sequence at a time, with activations checkpointed, does not fit. {obstacle} "
+        f"What would need less: a smaller --block-size, {SMALLER}."
+    )
+
+
+def _claim(trainer: Trainer, evaluator: Evaluator | None, room: Room) -> int | None:
+    """The peak in bytes. On a GPU that memory is taken, unless it would pass the limit."""
+    device, blank = trainer.model.device, np.zeros(trainer.shape, np.int32)
+    if not isinstance(device, Gpu):
+        return None if room.limit is None else room.resting + trainer.rows * _traced_bytes(trainer, blank[:1])
+    calls = [*trainer.calls(blank, blank, 0, 0.0), *([evaluator.first_call()] if evaluator else [])]
+    plans = [function.plan(*arguments) for function, arguments in calls]
+    peak = device.planned_bytes() - room.taken
+    if room.limit is None or peak <= room.limit:
+        for plan in plans:
+            device.prepare(plan)
+    return peak
+
+
+def _traced_bytes(trainer: Trainer, tokens: np.ndarray) -> int:
+    """What NumPy allocates for one sequence's forward and backward pass."""
+    ids, seed = (tensor(x, device=trainer.model.device) for x in (tokens, [0, 0]))
+    tracemalloc.start()
+    try:
+        with Tape() as tape:
+            loss = trainer.model.loss(ids, ids, seed)
+        trainer.optimizer.gather(tape, loss, add=True)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

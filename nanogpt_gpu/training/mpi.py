@@ -1,0 +1,50 @@
+"""Data-parallel training. Every rank holds the whole model, and the gradients are summed through the host."""
+
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from mpi4py import MPI
+
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.tensors import Tensor
+from nanogpt_gpu.training.ranks import Ranks, T
+
+LEADERS_TURN = 3.0  # seconds in which the first rank can report a failure that all of them share
+
+
+class MpiRanks(Ranks):
+    def __init__(self, started: int) -> None:
+        self.world = MPI.COMM_WORLD
+        self.index, self.count = self.world.Get_rank(), self.world.Get_size()
+        if self.count != started:
+            raise UserError(
+                f"mpiexec started {started} processes, but mpi4py sees {self.count}: it has loaded another MPI "
+                "library. Use the mpiexec of that library, such as the one that `pip install mpich` gives."
+            )
+        self.index_on_machine = self.world.Split_type(MPI.COMM_TYPE_SHARED).Get_rank()
+
+    def gather(self, value: T) -> list[T]:
+        return list(self.world.allgather(value))
+
+    def sum(self, tensors: Sequence[Tensor]) -> None:
+        # An overflow on any rank makes the sum infinite, so all of them skip the same steps.
+        for x, read in [(x, x.numpy_later()) for x in tensors]:
+            values = read()
+            self.world.Allreduce(MPI.IN_PLACE, values)
+            x.assign(values)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A rank that only raised would leave the others waiting for it for ever."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.leads:
+                time.sleep(LEADERS_TURN)
+            where = "" if self.leads else f" on rank {self.index}"
+            report = f"error{where}: {error}" if isinstance(error, UserError | OSError) else traceback.format_exc()
+            print("Stopped." if isinstance(error, KeyboardInterrupt) else report, file=sys.stderr, flush=True)
+            self.world.Abort(1)
