@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -121,11 +121,6 @@ class Replayed(Generic[Result]):
         assigned = [i for i, slot in enumerate(inputs.slots) if slot.version]
         self.recordings[gpu, signature] = Recorded(gpu.plan(recording), inputs, assigned, result)
         return self.recordings[gpu, signature]
-
-
-class Call(NamedTuple):
-    function: Replayed[Any]
-    arguments: tuple[Any, ...]
 
 
 def replay(function: Callable[..., Result], *, device: Device | None = None) -> Replayed[Result]:

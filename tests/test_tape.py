@@ -9,7 +9,7 @@ from support import F32_OP, relative_error
 
 import nanogpt_gpu as ng
 from nanogpt_gpu import ops, registry
-from nanogpt_gpu.tape import checkpoint, record
+from nanogpt_gpu.tape import checkpoint
 
 # Small whole numbers, whose sums and products are exact in f32.
 X, W = np.arange(6.0).reshape(2, 3) - 2, np.arange(9.0).reshape(3, 3) - 4
@@ -125,14 +125,6 @@ def test_nested_tapes_both_record(cpu):
         cube = square * x
     assert_array_equal(inner.gradient(square, [x])[0], 2 * X)
     assert_array_equal(outer.gradient(cube, [x])[0], 3 * X**2)
-
-
-def square_with_gradient_times(factor):
-    def square(x):
-        result = ng.tensor(x.numpy() ** 2)
-        return record(result, (x,), lambda dy, _: (dy * x * 2 * factor,))
-
-    return square
 
 
 def test_a_checkpoint_gives_the_same_gradients_and_keeps_no_intermediate(device, rng):

@@ -101,8 +101,7 @@ class Workload:
         """A table of GPU time by kernel, largest first."""
         if not isinstance(self.device, Gpu):
             raise UserError("--profile times WGSL kernels, so it needs a GPU or `--device software`.")
-        blank = np.zeros(self.trainer.shape, np.int32)
-        plans = [function.plan(*arguments) for function, arguments in self.trainer.calls(blank, blank, 0, 1.0)]
+        plans = self.trainer.plans()
         times = [x for plan in plans for x in zip(plan.launches, seconds_by_launch(self.device, plan), strict=True)]
         kernels: dict[str, KernelTime] = {}
         for launch, seconds in times:

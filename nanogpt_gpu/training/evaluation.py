@@ -11,7 +11,8 @@ import numpy as np
 from nanogpt_gpu.data.batches import IGNORED, scoring_batches
 from nanogpt_gpu.data.corpus import Tokens
 from nanogpt_gpu.model import GPT
-from nanogpt_gpu.replays import Call, replay
+from nanogpt_gpu.replays import replay
+from nanogpt_gpu.runtime.recording import Plan
 from nanogpt_gpu.training.ranks import ALONE, Ranks
 
 IN_FLIGHT = 8  # batches that the host may run ahead
@@ -44,8 +45,8 @@ class Evaluator:
         self.rows = max(rows, BATCH_ELEMENTS // widest) if may_exceed else rows
         self._score = replay(self.gpt.score, device=self.gpt.device)
 
-    def first_call(self) -> Call:
-        return Call(self._score, next(self._batches(self.rows))[:2])
+    def plan(self) -> Plan:
+        return self._score.plan(*next(self._batches(self.rows))[:2])
 
     def score(self) -> Score:
         """Every token that counts but the first, which nothing predicts."""

@@ -5,8 +5,6 @@ import tracemalloc
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from nanogpt_gpu.errors import OutOfMemory
 from nanogpt_gpu.optim import Setting
 from nanogpt_gpu.runtime.devices import Device
@@ -90,11 +88,10 @@ def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Roo
 
 def _claim(trainer: Trainer, evaluator: Evaluator | None, room: Room) -> int | None:
     """The peak in bytes. On a GPU that memory is taken, unless it would pass the limit."""
-    device, blank = trainer.model.device, np.zeros(trainer.shape, np.int32)
+    device = trainer.model.device
     if not isinstance(device, Gpu):
-        return None if room.limit is None else room.resting + trainer.rows * _traced_bytes(trainer, blank[:1])
-    calls = [*trainer.calls(blank, blank, 0, 0.0), *([evaluator.first_call()] if evaluator else [])]
-    plans = [function.plan(*arguments) for function, arguments in calls]
+        return None if room.limit is None else room.resting + trainer.rows * _traced_bytes(trainer)
+    plans = trainer.plans() + ([evaluator.plan()] if evaluator else [])
     peak = device.planned_bytes() - room.taken
     if room.limit is None or peak <= room.limit:
         for plan in plans:
@@ -102,9 +99,9 @@ def _claim(trainer: Trainer, evaluator: Evaluator | None, room: Room) -> int | N
     return peak
 
 
-def _traced_bytes(trainer: Trainer, tokens: np.ndarray) -> int:
+def _traced_bytes(trainer: Trainer) -> int:
     """What NumPy allocates for one sequence's forward and backward pass."""
-    ids, seed = (tensor(x, device=trainer.model.device) for x in (tokens, [0, 0]))
+    ids, seed = (tensor(x, device=trainer.model.device) for x in ([[0] * trainer.shape[1]], [0, 0]))
     tracemalloc.start()
     try:
         with Tape() as tape:

@@ -1,17 +1,25 @@
 """One training step, recorded once and replayed."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from nanogpt_gpu.data.batches import IGNORED
 from nanogpt_gpu.model import GPT
 from nanogpt_gpu.optim import Optimizer
 from nanogpt_gpu.registry import ceil_div, power_of_two
-from nanogpt_gpu.replays import Call, replay
+from nanogpt_gpu.replays import Replayed, replay
+from nanogpt_gpu.runtime.recording import Plan
 from nanogpt_gpu.tape import Tape
 from nanogpt_gpu.tensors import Tensor, tensor
 from nanogpt_gpu.training.ranks import ALONE, Ranks
 from nanogpt_gpu.training.recipe import Recipe
 from nanogpt_gpu.weights import Weights
+
+
+class Call(NamedTuple):
+    function: Replayed[None]
+    arguments: tuple[Any, ...]
 
 
 def learning_weights(model: GPT) -> Weights:
@@ -60,13 +68,18 @@ class Trainer:
 
     def step(self, tokens: np.ndarray, targets: np.ndarray, step: int, rate: float) -> None:
         """Learn from the whole batch, at `rate` times the full learning rate."""
-        *gathering, updating = self.calls(tokens, targets, step, rate)
+        *gathering, updating = self._calls(tokens, targets, step, rate)
         for function, arguments in gathering:
             function(*arguments)
         self.ranks.sum([*self.optimizer.flat_gradients, self._loss])
         updating.function(*updating.arguments)
 
-    def calls(self, tokens: np.ndarray, targets: np.ndarray, step: int, rate: float) -> list[Call]:
+    def plans(self) -> list[Plan]:
+        """What a step will run on a GPU. Asking for it runs nothing, and takes no memory for activations."""
+        tokens, targets = np.zeros((2, *self.shape), np.int32)
+        return [function.plan(*arguments) for function, arguments in self._calls(tokens, targets, 0, 0.0)]
+
+    def _calls(self, tokens: np.ndarray, targets: np.ndarray, step: int, rate: float) -> list[Call]:
         """The replays that make up a step. The last one moves the weights."""
         share_of_rate = np.array(rate, np.float32)
         if self.pieces == self.ranks.count == 1:
