@@ -1,14 +1,25 @@
 """From anything that MODEL can be to a model."""
 
+import re
 from pathlib import Path
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, read_model
+from nanogpt_gpu.formats.genai import read_zip
+from nanogpt_gpu.formats.hugging_face.hub import fetch
+from nanogpt_gpu.formats.hugging_face.reader import CONFIG, read_folder
+from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, is_model_file, read_model
 from nanogpt_gpu.formats.stored import Stored
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT
 from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.runtime.devices import open_device, packs_f16
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+FILE_ENDINGS = (".safetensors", ".zip", ".json", ".bin", ".pt", ".txt")
+KINDS = (
+    "MODEL is a run's folder, a model file, a genai zip, a Hugging Face folder, "
+    "or a hub name with its owner, such as openai-community/gpt2."
+)
 
 
 def load(
@@ -30,10 +41,17 @@ def load(
 
 def read(model: str | Path | None) -> Stored:
     path = newest_run() if model is None else user_path(model, "MODEL")
-    path = path / MODEL_FILE if path.is_dir() else path
-    if not path.is_file():
-        raise UserError(f"{path} does not exist. Name a run's folder or a model file.")
-    return read_model(path)[0]
+    if path.is_file():
+        return read_zip(path) if _is_zip(path) else read_model(path)[0]
+    if (path / CONFIG).is_file() and not is_model_file(path / MODEL_FILE):
+        return read_folder(path, path)
+    if (path / MODEL_FILE).is_file():
+        return read_model(path / MODEL_FILE)[0]
+    if path.is_dir():
+        raise UserError(f"{path} holds no model: it has neither {MODEL_FILE} nor {CONFIG}. {KINDS}")
+    if isinstance(model, str) and _is_hub_name(model):
+        return read_folder(fetch(model), model)
+    raise UserError(f"{path} does not exist. {KINDS}")
 
 
 def newest_run() -> Path:
@@ -41,3 +59,16 @@ def newest_run() -> Path:
     if newest is None:
         raise UserError(f"There is no run under {RUNS}/. Name a model, or make one with `nanogpt-gpu train`.")
     return newest.parent
+
+
+def _is_zip(path: Path) -> bool:
+    """By its start, which a truncated zip still has."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def _is_hub_name(name: str) -> bool:
+    """Whatever looks like a mistyped path is not sent anywhere."""
+    owner = Path(name.partition("/")[0])
+    local = owner == RUNS or owner.exists() or name.lower().endswith(FILE_ENDINGS)
+    return not local and HUB_NAME.fullmatch(name) is not None

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.data.tokenizers import Tokenizer
@@ -42,17 +43,33 @@ def write_tensors(path: Path, header: Mapping[str, Any], arrays: Arrays) -> None
         save_arrays(draft, arrays, {METADATA_KEY: text})
 
 
+def read_header(path: Path) -> dict[str, Any]:
+    with reading(path), safe_open(path, "numpy") as file:
+        return _header(file.metadata() or {})
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and the arrays of a file from `write_tensors`."""
     with reading(path), safe_open(path, "numpy") as file:
-        if METADATA_KEY not in (file.metadata() or {}):
-            raise UserError("It was not written by nanogpt-gpu. Name a Hugging Face model by its folder.")
-        header = json.loads(file.metadata()[METADATA_KEY])
-        if (version := header.pop("format_version")) > FORMAT_VERSION:
-            raise UserError(
-                f"It has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade nanogpt-gpu."
-            )
-        return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return _header(file.metadata() or {}), file.get_tensors()
+
+
+def _header(metadata: Mapping[str, str]) -> dict[str, Any]:
+    if METADATA_KEY not in metadata:
+        raise UserError("It was not written by nanogpt-gpu. Name a Hugging Face model by its folder, with config.json.")
+    header: dict[str, Any] = json.loads(metadata[METADATA_KEY])
+    if (version := header.pop("format_version")) > FORMAT_VERSION:
+        raise UserError(
+            f"It has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade nanogpt-gpu."
+        )
+    return header
+
+
+def is_model_file(path: Path) -> bool:
+    """Hugging Face's weights have the same name as ours."""
+    with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+        return METADATA_KEY in (file.metadata() or {})
+    return False
 
 
 def save_model(

@@ -62,6 +62,13 @@ class Stored:
                 weights[name] = weights[name] + config.scale * arrays[f"{name}.a"] @ arrays[f"{name}.b"]
         return replace(self, weights=weights, adapters={}, attached=None)
 
+    def notes_on_merging(self) -> list[str]:
+        """What `merged` does to each adapter, for the user."""
+        return [
+            f"The adapter {name!r} is {'merged into the weights' if name == self.attached else 'left out'}."
+            for name in self.adapters
+        ]
+
     def checked(self) -> "Stored":
         """Itself, if its parts agree. Every reader ends with this."""
         _check_arrays(self.weights, self.config.weight_shapes())

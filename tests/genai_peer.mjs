@@ -15,25 +15,20 @@ Object.defineProperty(globalThis, "navigator", { value: { gpu: create([]), userA
 const { TeachableLLM } = await load("@genai-fi/nanogpt");
 await TeachableLLM.selectBackend("webgpu");
 
-async function answer({ zip, tokens, texts = [], turns }) {
-    const llm = TeachableLLM.loadModel(readFileSync(zip));
-    await new Promise((loaded, failed) => {
-        llm.on("loaded", loaded);
-        llm.on("error", failed);
-    });
-    const { model, tokeniser } = llm;
-    // The package does not export its copy of TensorFlow.js, whose engine makes tensors.
-    const ids = globalThis._tfengine.makeTensor(Int32Array.from(tokens), [1, tokens.length], "int32");
-    return {
-        logits: (await model.forward({ training: false }, ids).array())[0],
-        texts: texts.map((text) => tokeniser.encode(text)),
-        conversation: turns && tokeniser.encodeConversation(turns, false, true),
-        adapters: model.listLoRAs(),
-        attached: model.lora?.name ?? null,
-    };
-}
-
-const answers = [];
-for (const request of JSON.parse(readFileSync(requestPath, "utf-8"))) answers.push(await answer(request));
-writeFileSync(answerPath, JSON.stringify(answers));
+const { zip, tokens, texts, turns } = JSON.parse(readFileSync(requestPath, "utf-8"));
+const llm = TeachableLLM.loadModel(readFileSync(zip));
+await new Promise((loaded, failed) => {
+    llm.on("loaded", loaded);
+    llm.on("error", failed);
+});
+const { model, tokeniser } = llm;
+// The package does not export its copy of TensorFlow.js, whose engine makes tensors.
+const ids = globalThis._tfengine.makeTensor(Int32Array.from(tokens), [1, tokens.length], "int32");
+const answer = {
+    logits: (await model.forward({ training: false }, ids).array())[0],
+    texts: texts.map((text) => tokeniser.encode(text)),
+    conversation: turns && tokeniser.encodeConversation(turns, false, true),
+    adapters: model.listLoRAs(),
+};
+writeFileSync(answerPath, JSON.stringify(answer));
 process.exit(0); // the device would keep the process alive
