@@ -246,7 +246,7 @@ ATTENTION = [
     _attention("peaked", (1, 1, 200, 16), scores=8.0),
     _attention("one query", (1, 2, 1, 64), (1, 2, 45, 64)),
     _attention("long", (1, 1, 9, 8), (1, 1, 1101, 8)),
-    _attention("largest head", (1, 1, 19, 256)),
+    _attention("largest head", (1, 2, 19, 256), (1, 1, 19, 256)),
     _attention("alibi, grouped", (2, 6, 37, 16), (2, 2, 45, 16), alibi=True),
     _attention("alibi, not causal", (1, 2, 41, 8), (1, 2, 19, 8), alibi=True, causal=False),
     _attention("window", (1, 2, 150, 16), window=21, dropout=True),

@@ -94,7 +94,7 @@ def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout |
         return None
     if isinstance(dropout, Dropout):
         seed = dropout.seed
-        if not isinstance(seed, Tensor) or seed.dtype != I32 or seed.shape not in ((2,), (3,)):
+        if not isinstance(seed, Tensor) or seed.dtype != I32 or seed.size not in (2, 3) or seed.rows > 1:
             raise UserError(f"{op}: a dropout seed is a tensor of the integers (seed, step) or (seed, step, first).")
         return replace(dropout, sequences=len(x) if x.ndim > 1 else 1)
     counter = _counter(CPU if in_float64.get() else x.device)

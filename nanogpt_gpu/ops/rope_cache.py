@@ -13,6 +13,7 @@ from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.tensors import Tensor, tensor
 
 DEFAULT_THETA = 10000.0
+STRIDE = 256
 TRAINED_LENGTH = "original_max_position_embeddings"
 # What each scaling reads from a Hugging Face `rope_parameters` dict, besides `factor` and the trained length.
 SCALINGS = {
@@ -116,11 +117,14 @@ class RopeCache:
         """(..., pairs): cos + i sin, for positions that are rotated together."""
         if self.dynamic:
             return np.asarray(np.exp(1j * positions[..., None] * self.frequencies(positions.max() + 1)))
-        return np.asarray(self._turns[positions])
+        whole_strides, rest = self._factors
+        return np.asarray(whole_strides[positions // STRIDE] * rest[positions % STRIDE])
 
     @cached_property
-    def _turns(self) -> np.ndarray:
-        return np.asarray(self.magnitude * np.exp(1j * np.outer(np.arange(self.length), self.frequencies())))
+    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Angles add as their turns multiply, so two short tables serve a context of any length."""
+        coarse, fine = (np.outer(at, self.frequencies()) for at in (range(0, self.length, STRIDE), range(STRIDE)))
+        return np.exp(1j * coarse), self.magnitude * np.exp(1j * fine)
 
     def table(self, device: Device) -> Tensor:
         """(length, rotary_dim): by position, cos, sin, cos, sin, ...
@@ -132,10 +136,13 @@ class RopeCache:
             if self.dynamic:
                 exact = self.frequencies(np.arange(1, self.length + 1)[:, None]) / math.tau % 1
                 coarse = np.floor(exact * 2**24) / 2**24
-                pairs = coarse + 1j * (exact - coarse)
+                pairs = (coarse + 1j * (exact - coarse)).astype(np.complex64)
             else:
-                pairs = self._turns
-            self._tables[device] = tensor(pairs.view(np.float64), device=device)
+                whole_strides, rest = self._factors
+                pairs = np.empty((len(whole_strides), *rest.shape), np.complex64)
+                np.multiply(whole_strides[:, None], rest, out=pairs)
+            table = pairs.view(np.float32).reshape(-1, self.rotary_dim)[: self.length]
+            self._tables[device] = tensor(table, device=device)
         return self._tables[device]
 
 

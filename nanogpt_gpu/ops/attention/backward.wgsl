@@ -7,6 +7,7 @@
 {% include "ops/attention/heads.wgsl" %}
 {% set owns_keys = role == "keys" %}
 {% set own, streamed = (("k", "v"), ("q", "dy")) if owns_keys else (("q", "dy"), ("k", "v")) %}
+{% set query_head = "head * p.share + turn / tiles_per_head" if owns_keys else "head" %}
 {% set results = ("dk", "dv") if owns_keys else ("dq",) %}
 
 {% if owns_keys %}
@@ -90,7 +91,7 @@ fn compute(group: u32, thread: u32) {
 {% endif %}
 {{ fetch("(turn + 1)", "turn + 1 < turns") }}
     workgroupBarrier();
-{{ compute_scores() }}
+{{ compute_scores(query_head if owns_keys else "head / p.share") }}
 
 {% for slot in range(0, tiling.own_rows * tiling.streamed_rows // 8, threads) %}
     if (thread + {{ slot }} < OWN * STREAMED / 8) {
@@ -106,7 +107,7 @@ fn compute(group: u32, thread: u32) {
       var visible{{ half }} = within(quad{{ half }}, p.queries){{ " & (queries%d + p.keys >= vec4u(own_row + p.queries))" % half if causal }};
       var known{{ half }} = statistics[2 * octet + {{ half }}];
 {% if seed %}
-      kept{{ half }} = vec4({% for c in "xyzw" %}keeps_one(mask_key(), mask_row(head * p.share + turn / tiles_per_head, queries{{ half }}.{{ c }}), own_row), {% endfor %});
+      kept{{ half }} = vec4({% for c in "xyzw" %}keeps_one(mask_key(), mask_row({{ query_head }}, queries{{ half }}.{{ c }}), own_row), {% endfor %});
 {% endif %}
 {% else %}
       var visible{{ half }} = within(quad{{ half }}, key_limit(own_row));
@@ -121,7 +122,7 @@ fn compute(group: u32, thread: u32) {
 {% endif %}
 {% if alibi %}
       // Raising the log-sum-exp is lowering the score.
-      known{{ half }}[0] += alibi_bits({{ "head * p.share + turn / tiles_per_head" if owns_keys else "head" }}, {{ pairs }}) / LOG2_E;
+      known{{ half }}[0] += alibi_bits({{ query_head }}, {{ pairs }}) / LOG2_E;
 {% endif %}
       let both{{ half }} = differentiate(scores0[{{ half }}], scores1[{{ half }}], known{{ half }}[0], known{{ half }}[1], visible{{ half }}, kept{{ half }});
 {% endfor %}

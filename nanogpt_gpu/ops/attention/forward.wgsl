@@ -44,7 +44,7 @@ fn compute(group: u32, thread: u32) {
 {{ staging.stage("next_v", tiling.streamed[1], q.packed) }}
 {{ fetch("first + STREAMED", "first + STREAMED < end") }}
     workgroupBarrier();
-{{ compute_scores() }}
+{{ compute_scores("head / p.share") }}
 
     {% for j in range(quads) %}var s{{ j }} = vec4f(); {% endfor %}
 

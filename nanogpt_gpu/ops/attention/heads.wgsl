@@ -49,5 +49,14 @@ fn fetch_{{ name }}(head: u32, row: u32, octet: u32) -> Stored {
 {% endif %}
 {% endfor %}
 
+{% if not tiling.streamed[0].slots %}
+var<private> streaming: vec2u;  // the head, and its first row in this turn
+{% for name in (("q", "dy") if role == "keys" else "kv") %}
+fn direct{{ loop.index0 }}(row: u32, octet: u32) -> Octet {
+  return {{ "unpack_octet" if q.packed }}(fetch_{{ name }}(streaming.x, streaming.y + row, octet));
+}
+{% endfor %}
+
+{% endif %}
 // The quad where a query's row of the dropout mask starts.
 fn mask_row(head: u32, query: u32) -> u32 { return (head * p.queries + query) * (padded(key_count()) / 4); }

@@ -24,7 +24,10 @@
 {% endmacro %}
 
 {# Multiplies the owned rows by the streamed ones, into tiling.scores. #}
-{% macro compute_scores() %}
+{% macro compute_scores(streamed_head) %}
+{% if not tiling.streamed[0].slots %}
+    streaming = vec2u({{ streamed_head }}, first);
+{% endif %}
 {% for tile in tiling.scores %}
 {% set name, side = "score%d" % loop.index0, loop.index0 %}
 {{ inner.declare(name, tiling.score_sums) }}

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Literal, TypeAlias
 
-from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, MatrixTile, NarrowedTile, PortableTile, Tile
+from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, DirectTile, MatrixTile, NarrowedTile, PortableTile, Tile
 from nanogpt_gpu.registry import ceil_div
 from nanogpt_gpu.runtime.adapters import MatrixUnit
 from nanogpt_gpu.runtime.gpu import Limits
@@ -71,6 +70,13 @@ def _portable(scores: Accumulator, result: Accumulator, sides: int, threads: int
     return Tiling(threads, scores, result, own, streamed, between, between, slots)
 
 
+@cache
+def _unstaged(tiling: Tiling) -> Tiling:
+    """A portable tiling that reads the streamed rows from memory. It is slow, but a large head fits 16 KiB."""
+    streamed = tuple(DirectTile(tile.rows, tile.columns, False, f"direct{i}") for i, tile in enumerate(tiling.streamed))
+    return replace(tiling, streamed=streamed, slots=tiling.slots - sum(tile.slots for tile in tiling.streamed))
+
+
 def _for_matrix_unit(scores: Accumulator, result: Accumulator, sides: int, unit: MatrixUnit) -> Tiling:
     """Workgroup memory limits how many workgroups share a core, so all else fits where the loop's tiles lie."""
     k = MatrixTile(scores.columns, result.columns, True, 0)
@@ -109,7 +115,7 @@ def choose_tiling(
     tilings = [lay_out(role, size, head_size, packed, unit) for size in (MATRIX_TILES if unit else PORTABLE_TILES)]
     usable = [t for t in tilings if fits(t)] or [t for t in tilings[-1:] if t.bytes <= limits.workgroup_bytes]
     if not usable:
-        raise UserError(f"attention: heads of {head_size} features need more workgroup memory than this GPU has.")
+        return choose_tiling(role, heads, rows, head_size, packed, None, limits) if unit else _unstaged(tilings[-1])
     for tiling in usable:
         busy = heads * ceil_div(rows, tiling.own_rows) >= GROUPS_PER_CORE * limits.cores and 2 * rows > tiling.own_rows
         if busy or tiling.own_rows <= 32:

@@ -80,6 +80,27 @@ class PortableTile(Tile):
 
 
 @dataclass(frozen=True)
+class DirectTile(Tile):
+    """No tile at all, for when none fits: the loop reads the tensor itself, through the kernel's function `name`."""
+
+    name: str
+
+    @property
+    def slots(self) -> int:
+        return 0
+
+    @property
+    def declaration(self) -> str:
+        return ""
+
+    def slot(self, row: str, octet: str, down: int = 0, across: int = 0) -> str:
+        return f"bitcast<vec4u>({self.name}({row} + {down}, {octet} + {across // 8})[{across // 4 % 2}])"
+
+    def store(self, value: str, row: str, octet: str, down: int = 0) -> str:
+        return ""
+
+
+@dataclass(frozen=True)
 class MatrixTile(Tile):
     """Part of the one flat array, `tiles`, that fragments load from. Tiles used at different times overlap."""
 
