@@ -24,8 +24,8 @@ TOKENIZERS = {
     "char": lambda: CharTokenizer.fit(TEXT),
     "char-chat": lambda: CharTokenizer.fit(TEXT, CHAT_TOKENS),
     "bpe": lambda: LibraryTokenizer.train([TEXT], 280, CHAT_TOKENS),
-    "genai-char": lambda: GenaiTokenizer.fit(TEXT),
-    "genai-bpe": lambda: GenaiTokenizer.fit_bpe([TEXT], 60, TEXT),
+    "genai-char": lambda: GenaiTokenizer.fit(TEXT, conversational=True),
+    "genai-bpe": lambda: GenaiTokenizer.fit_bpe([TEXT], 60, TEXT, conversational=True),
 }
 IDS = [[3, 14, 15, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3, 8, 4, 6, 2]]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}

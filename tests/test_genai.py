@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support import F32_MODEL, relative_error
 
 import nanogpt_gpu as ng
+from nanogpt_gpu.data import corpus
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.genai import SPECIALS, GenaiTokenizer
 from nanogpt_gpu.formats.genai import write_zip
@@ -94,6 +95,15 @@ def test_the_loss_covers_the_answer_and_the_two_ends():
     assert tokenizer("genai-bpe").decode(np.array(ids)[mask]) == " it is!<|assistant_end|><eos>"
     ids, mask = tokenizer("genai-bpe").encode_conversation(TURNS[:2], open_answer=True)
     assert (ids[0], ids[-1], any(mask)) == (1, 6, False)
+
+
+def test_a_model_of_plain_text_has_no_chat_until_it_is_trained_on_conversations(tmp_path):
+    (tmp_path / "chats.jsonl").write_text(20 * (json.dumps({"messages": TURNS}) + "\n"))
+    plain = GenaiTokenizer.fit(TEXT)
+    tuned = corpus.tokenize(corpus.read([tmp_path / "chats.jsonl"]), None, plain, None).tokenizer
+    assert not GenaiTokenizer.from_json(plain.to_json()).has_chat
+    tuned = GenaiTokenizer.from_json(tuned.to_json())
+    assert tuned.encode_conversation(TURNS) == tokenizer("genai-char").encode_conversation(TURNS)
 
 
 @settings(max_examples=300)

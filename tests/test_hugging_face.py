@@ -182,7 +182,10 @@ BAD_FOLDERS = {
     "quantized": (edit_config(quantization_config={"bits": 4}), "unquantized"),
     "scaling": (edit_config(rope_scaling={"type": "longrope", "factor": 2}), "longrope"),
     "two scalings": (edit_config(rope_scaling=LINEAR, rope_parameters=YARN), "different scalings"),
-    "layer type": (edit_config(**WINDOWED, layer_types=["linear_attention"] * 2), "linear_attention"),
+    "layer type": (
+        edit_config(**WINDOWED, architectures=None, layer_types=["linear_attention"] * 2),
+        "linear_attention",
+    ),
     "many layers": (edit_config(num_hidden_layers=10**9), "limit"),
     "long context": (edit_config(max_position_embeddings=10**12), "limit"),
     "huge": (edit_config(vocab_size=10**11), "claims"),

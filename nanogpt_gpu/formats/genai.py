@@ -13,7 +13,7 @@ import safetensors.numpy
 from nanogpt_gpu.config import ARCHITECTURES, GPTConfig
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.chat import END
-from nanogpt_gpu.data.tokenizers.genai import SPECIALS, GenaiTokenizer, refuse_wide
+from nanogpt_gpu.data.tokenizers.genai import COMPLETION, SPECIALS, GenaiTokenizer, refuse_wide
 from nanogpt_gpu.data.wording import listed
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import LARGEST_JSON, Damaged, creating, reading, refuse_if_larger
@@ -64,8 +64,7 @@ def _read(archive: zipfile.ZipFile) -> Stored:
     fields = json.loads(_member(archive, CONFIG))
     config = _read_config(fields)
     spelt = json.loads(_member(archive, TOKENIZER))
-    conversational = meta.get("mode") == "conversational"
-    tokenizer = GenaiTokenizer(spelt.get("type", "char"), spelt["vocab"], spelt.get("merges") or (), conversational)
+    tokenizer = GenaiTokenizer(spelt.get("type", "char"), spelt["vocab"], spelt.get("merges") or (), meta.get("mode"))
 
     tensors = safetensors.numpy.load(_member(archive, WEIGHTS, LARGEST_WEIGHTS))
     tensors = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
@@ -140,10 +139,9 @@ def write_zip(stored: Stored, out: Path) -> list[str]:
             tensors[_their(name, adapter)] = _with_more_rows(array, added if name == "embedding.a" else 0)
     refuse_if_larger(WEIGHTS, sum(tensor.nbytes for tensor in tensors.values()), LARGEST_WEIGHTS)
 
-    mode = "conversational" if tokenizer.conversational else "completion"
     members = {
         CONFIG: fields | {"vocab_size": tokenizer.vocab_size},
-        META: {"version": VERSION, "application": APPLICATION, "mode": mode},
+        META: {"version": VERSION, "application": APPLICATION, "mode": tokenizer.mode or COMPLETION},
         TOKENIZER: {"type": tokenizer.kind, "vocab": tokenizer.vocab, "merges": tokenizer.merges},
     }
     with creating(out) as draft, zipfile.ZipFile(draft, "w") as archive:

@@ -75,8 +75,6 @@ def is_model_file(path: Path) -> bool:
 def save_model(
     path: Path, stored: Stored, extra_header: Mapping[str, Any] = NO_EXTRAS, extra_arrays: Arrays = NO_EXTRAS
 ) -> None:
-    if not isinstance(stored, Stored):  # SHIM
-        return save_model(path, Stored(extra_header, extra_arrays, stored))
     if taken := MODEL_FIELDS & extra_header.keys():
         raise ValueError(f"The model itself uses the header fields {sorted(taken)}.")
     header = {
@@ -116,9 +114,3 @@ def read_model(path: Path) -> tuple[Stored, dict[str, Any], dict[str, np.ndarray
         tokenizer = TOKENIZERS[header["tokenizer"]["type"]](header["tokenizer"])
         stored = Stored(config, tokenizer, weights, adapters, header.get("attached"), header.get("gpt_class"))
         return stored.checked(), {key: header[key] for key in header if key not in MODEL_FIELDS}, extras
-
-
-def load(*args, **kwargs):  # SHIM
-    from nanogpt_gpu.formats import loading
-
-    return loading.load(*args, **kwargs)

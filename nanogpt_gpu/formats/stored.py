@@ -49,8 +49,6 @@ class Stored:
             gpt.add_lora(name, config, arrays)
         if self.attached is not None:
             gpt.attach(self.attached)
-        elif self.adapters:
-            gpt.detach()
         return LanguageModel(gpt, self.tokenizer)
 
     def merged(self) -> "Stored":

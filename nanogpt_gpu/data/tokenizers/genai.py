@@ -31,6 +31,7 @@ TEMPLATE = (
 _BREAK = r"\p{P}\p{S}\t-\r\u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 # A run of one such character; or a word, with the space before it and all but the last of the spaces after it.
 PIECE = rf"([{_BREAK}])\1*|(?: (?! ))?[^{_BREAK} ]*(?: (?= ))*"
+COMPLETION, CONVERSATIONAL = "completion", "conversational"
 LAST_UNIT = "\uffff"  # a later character is two UTF-16 units
 LONGEST_TOKEN = 4096
 
@@ -39,22 +40,23 @@ class GenaiTokenizer(LibraryTokenizer):
     """As in the browser, `encode` gives an unknown character the unknown token. A prompt with one is refused."""
 
     def __init__(
-        self, kind: str, vocab: Sequence[str], merges: Iterable[Sequence[str]] = (), conversational: bool = False
+        self, kind: str, vocab: Sequence[str], merges: Iterable[Sequence[str]] = (), mode: str | None = None
     ) -> None:
+        """`mode` is the browser's word for what the model was trained on, if that is known."""
         if kind not in ("char", "bpe"):
             raise UserError(f"A genai tokenizer's type is char or bpe, not {kind!r}.")
         self.kind, self.vocab, self.merges = kind, list(vocab), [(a, b) for a, b in merges]
-        self.conversational = conversational  # whether it was made for conversations, which the browser is told
+        self.mode = mode
         if max(map(len, self.vocab)) > LONGEST_TOKEN:
             raise UserError(f"A token may have at most {LONGEST_TOKEN:,} characters.")
         ids = {token: i for i, token in enumerate(self.vocab)}
-        has_chat = all(token in ids for token in (BOS, EOS, *MARKERS))
+        self._has_markers = all(token in ids for token in (BOS, EOS, *MARKERS))
         super().__init__(
             self._library_json(),
             bos=ids.get(BOS),
             eos=ids.get(EOS),
-            stop_ids=[ids["<|assistant_end|>"]] if has_chat else [],
-            chat_template=TEMPLATE if has_chat else None,
+            stop_ids=[ids["<|assistant_end|>"]] if self._has_markers else [],
+            chat_template=TEMPLATE if self._has_markers and mode != COMPLETION else None,
         )
 
     @classmethod
@@ -62,7 +64,7 @@ class GenaiTokenizer(LibraryTokenizer):
         """A token for each of `characters`."""
         characters = sorted(set(characters))
         refuse_wide(characters)
-        return cls("char", [*SPECIALS, *characters], (), conversational)
+        return cls("char", [*SPECIALS, *characters], (), CONVERSATIONAL if conversational else COMPLETION)
 
     @classmethod
     def fit_bpe(
@@ -86,14 +88,23 @@ class GenaiTokenizer(LibraryTokenizer):
         library.train_from_iterator(texts, trainer)
         learnt = json.loads(library.to_str())["model"]
         vocab = sorted(learnt["vocab"], key=learnt["vocab"].get)
-        return cls("bpe", [*SPECIALS, *vocab], learnt["merges"], conversational)
+        return cls("bpe", [*SPECIALS, *vocab], learnt["merges"], CONVERSATIONAL if conversational else COMPLETION)
 
     @classmethod
     def from_json(cls, description: Mapping[str, Any]) -> Self:
-        return cls(*(description[key] for key in ("kind", "vocab", "merges", "conversational")))
+        return cls(*(description[key] for key in ("kind", "vocab", "merges", "mode")))
 
     def to_json(self) -> dict[str, Any]:
-        return {"type": "genai", **{key: getattr(self, key) for key in ("kind", "vocab", "merges", "conversational")}}
+        return {"type": "genai", **{key: getattr(self, key) for key in ("kind", "vocab", "merges", "mode")}}
+
+    @property
+    def plain_template(self) -> str | None:
+        return TEMPLATE if self._has_markers else None
+
+    def with_template(self, chat_template: str) -> Self:
+        other = super().with_template(chat_template)
+        other.mode = CONVERSATIONAL
+        return other
 
     def encode_array(self, text: str) -> np.ndarray:
         self._refuse_unknown("".join(c for c in set(text) if "\ud800" <= c <= "\udfff"))  # these are not text
@@ -105,6 +116,8 @@ class GenaiTokenizer(LibraryTokenizer):
 
     def _encode_pieces(self, conversations: Sequence[list[Piece]]) -> list[Encoded]:
         """The end of the conversation is in the loss too."""
+        if self.chat_template != TEMPLATE:
+            return super()._encode_pieces(conversations)
         ended = [[*pieces[:-1], (pieces[-1][0], pieces[-1][0] == self.eos)] for pieces in conversations]
         return super()._encode_pieces(ended)
 
