@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nanogpt_gpu import inspection
     from nanogpt_gpu import ops as ops
     from nanogpt_gpu.checks.gradcheck import gradcheck as gradcheck
     from nanogpt_gpu.config import GPTConfig as GPTConfig
@@ -14,7 +15,10 @@ if TYPE_CHECKING:
     from nanogpt_gpu.custom import run as run
     from nanogpt_gpu.errors import UserError as UserError
     from nanogpt_gpu.formats.loading import load as load
+    from nanogpt_gpu.formats.saving import export as export
+    from nanogpt_gpu.formats.saving import save as save
     from nanogpt_gpu.generation import LanguageModel as LanguageModel
+    from nanogpt_gpu.inspection.kernels import debug as debug
     from nanogpt_gpu.lora import LoraConfig as LoraConfig
     from nanogpt_gpu.model import GPT as GPT
     from nanogpt_gpu.ops import RopeCache as RopeCache
@@ -27,7 +31,10 @@ if TYPE_CHECKING:
     from nanogpt_gpu.tape import checkpoint as checkpoint
     from nanogpt_gpu.tensors import Tensor as Tensor
     from nanogpt_gpu.tensors import tensor as tensor
-    from nanogpt_gpu.training.loop import train as train
+    from nanogpt_gpu.training.launching import train as train
+    from nanogpt_gpu.training.run import Run as Run
+
+    inspect = inspection
 
 # Names load on first use, so that importing the package and `--help` stay quick.
 _HOMES = {
@@ -38,10 +45,13 @@ _HOMES = {
     "LanguageModel": "generation",
     "LoraConfig": "lora",
     "RopeCache": "ops",
+    "Run": "training.run",
     "Tape": "tape",
     "Tensor": "tensors",
     "UserError": "errors",
     "checkpoint": "tape",
+    "debug": "inspection.kernels",
+    "export": "formats.saving",
     "gradcheck": "checks.gradcheck",
     "kernel": "custom",
     "launch": "custom",
@@ -51,15 +61,17 @@ _HOMES = {
     "record": "custom",
     "replay": "replays",
     "run": "custom",
+    "save": "formats.saving",
     "set_device": "runtime.devices",
     "tensor": "tensors",
-    "train": "training.loop",
+    "train": "training.launching",
 }
+_MODULES = {"inspect": "inspection", "ops": "ops"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module(f"{__name__}.ops")
+    if name in _MODULES:
+        return import_module(f"{__name__}.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
@@ -67,4 +79,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return ["ops", *_HOMES]
+    return [*_MODULES, *_HOMES]

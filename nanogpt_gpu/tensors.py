@@ -21,12 +21,13 @@ import nanogpt_gpu as ng
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.runtime.devices import CPU, Device, current_device
 from nanogpt_gpu.runtime.gpu import Gpu
-from nanogpt_gpu.runtime.memory import Format
+from nanogpt_gpu.runtime.memory import Format, Storage
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 F32, F64, I32 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int32)
 STORED_AS: dict[Format, np.dtype] = {"f32": F32, "f16": np.dtype(np.float16), "i32": I32}
+MOST_SHOWN = 1 << 22  # elements that a repr reads back
 
 in_float64: ContextVar[bool] = ContextVar("in_float64", default=False)
 
@@ -167,6 +168,14 @@ class Tensor:
 
     __hash__ = object.__hash__
 
+    def __lt__(self, other: object) -> bool:
+        raise UserError("Tensors have no comparisons. Compare their values, as in `x.numpy() > 0` or `x.item() > 0`.")
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+    def __setitem__(self, index: object, value: object) -> None:
+        raise UserError("A tensor changes only as a whole. Edit `values = x.numpy()`, and then `x.assign(values)`.")
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -180,7 +189,15 @@ class Tensor:
 
     def __repr__(self) -> str:
         kind = "packed f16" if self.packed_f16 else self.dtype.name
-        return f"Tensor({self.shape}, {kind}, on {self.device.name})"
+        heading = f"Tensor({self.shape}, {kind}, on {self.device.name})"
+        if self.size > MOST_SHOWN or not self._has_values():
+            return heading
+        return heading + ("\n" if self.shape else " ") + np.array2string(self.numpy(), precision=4, threshold=100)
+
+    def _has_values(self) -> bool:
+        if not isinstance(self.device, Gpu):
+            return self.data is not None
+        return not self.device.recording and isinstance(self.data, Storage) and self.data.span[0].handle is not None
 
     # The methods below are ops. They stand here so that `x @ w + b` reads as it does in NumPy.
 

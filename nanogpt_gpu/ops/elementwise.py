@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.ops.formula import MOST_OPERANDS
-from nanogpt_gpu.ops.formula import Formula as NewFormula
+from nanogpt_gpu.ops.formula import MOST_OPERANDS, Formula
 from nanogpt_gpu.ops.shards import Sharded, matching_rows
 from nanogpt_gpu.ops.strides import numbered, stored_strides
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
@@ -23,18 +22,11 @@ PROGRAM = Program("ops/elementwise.wgsl")
 QUADS_PER_THREAD = 2  # enough loads in flight to fill the memory bus
 NAMES = ascii_lowercase[:MOST_OPERANDS]  # of the operands in the template
 
-IDENTITY = NewFormula("a", "a", np.array)
-SCALE = NewFormula("a, b", "a * b", np.multiply)
+IDENTITY = Formula("a", "a", np.array)
+SCALE = Formula("a, b", "a * b", np.multiply)
 
 
-class Formula(NewFormula):
-    """The earlier form, until its last users have moved."""
-
-    def __init__(self, numpy: Any, wgsl: str) -> None:
-        super().__init__(", ".join("abc"[: numpy.__code__.co_argcount]), wgsl.replace("vec4f", "f32"), numpy)
-
-
-def evaluate(formula: NewFormula, out: Tensor, *operands: Tensor | float, label: str = "Elementwise") -> Tensor:
+def evaluate(formula: Formula, out: Tensor, *operands: Tensor | float, label: str = "Elementwise") -> Tensor:
     """Fill `out` with `formula` of the operands, which broadcast to its shape. The tape sees nothing."""
     if isinstance(out, Sharded):
         for rows, part in out.shards.items():
@@ -71,13 +63,13 @@ def _in_one_buffer(a: Tensor, b: Tensor) -> bool:
 
 
 @kernel("Elementwise", "cpu")
-def _elementwise_numpy(*operands: Any, formula: NewFormula, shape: Shape, label: str) -> np.ndarray:
+def _elementwise_numpy(*operands: Any, formula: Formula, shape: Shape, label: str) -> np.ndarray:
     result = np.asarray(formula.numpy(*operands))
     return result if result.shape == shape else np.broadcast_to(result, shape).copy()
 
 
 @kernel("Elementwise", "webgpu")
-def _elementwise_wgsl(out: Tensor, *operands: Tensor | float, formula: NewFormula, shape: Shape, label: str) -> None:
+def _elementwise_wgsl(out: Tensor, *operands: Tensor | float, formula: Formula, shape: Shape, label: str) -> None:
     shapes = tuple([x.shape if isinstance(x, Tensor) else None for x in operands])
     groups, sizes, kinds, axes, ragged = _lay_out(shape, shapes)
     reads, params, whole = {}, dict(sizes), out.dtype == I32

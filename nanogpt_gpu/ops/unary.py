@@ -1,7 +1,5 @@
 """Functions of one tensor, each defined once for its own op and for the product's epilogue."""
 
-from types import SimpleNamespace
-
 import numpy as np
 
 from nanogpt_gpu.ops.elementwise_op import Elementwise
@@ -58,19 +56,3 @@ tanh = Elementwise(
 exp = Elementwise("exp", Formula("x", "exp(x)", np.exp), Formula("y, dy", "y * dy", np.multiply))
 log = Elementwise("log", Formula("x", "log(x)", np.log), Formula("dy, x", "dy / x", np.divide))
 sqrt = Elementwise("sqrt", Formula("x", "sqrt(x)", np.sqrt), Formula("y, dy", "dy / y / 2", lambda y, dy: dy / y / 2))
-
-# The earlier form, until the product's epilogue has moved.
-ACTIVATIONS = {
-    op.name: SimpleNamespace(
-        forward=SimpleNamespace(numpy=op.forward.numpy, wgsl=forward),
-        backward=SimpleNamespace(numpy=op.gradients[0].numpy, wgsl=backward),
-        saves_result=op.saves_result,
-    )
-    for op, forward, backward in [
-        (relu, "positive_part(a)", "select(vec4f(), b, a > vec4f())"),
-        (relu2, "positive_part(a) * positive_part(a)", "2 * sqrt(a) * b"),
-        (gelu, "a * gelu_gate(a)", "gelu_slope(a) * b"),
-        (silu, "a * sigmoid(a)", "sigmoid(a) * (1 + a * sigmoid(-a)) * b"),
-        (tanh, "safe_tanh(a)", "(1 - a * a) * b"),
-    ]
-}
