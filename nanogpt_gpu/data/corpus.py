@@ -9,7 +9,7 @@ from nanogpt_gpu.data.baseline import letter_count_bits_per_byte
 from nanogpt_gpu.data.readers import read
 from nanogpt_gpu.data.readers.prepared import as_text, same_vocabulary, with_tokenizer
 from nanogpt_gpu.data.source import Source
-from nanogpt_gpu.data.split import Part, in_order, shuffled, split, training_length
+from nanogpt_gpu.data.split import Part, apart_from, in_order, split, training_length
 from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.chat import BARE_TEMPLATE, CHAT_TOKENS, END
@@ -58,29 +58,30 @@ def tokenize(
     if held_out and held_out.prepared:
         held_out = as_text(held_out.name, held_out.prepared)
 
-    parts = (shuffled(source), in_order(held_out)) if held_out else split(source)
+    parts = (apart_from(source, held_out), in_order(held_out)) if held_out else split(source)
     sources = [source, held_out] if held_out else [source]
     notes: list[str] = []
+    if held_out and source.files.keys() & held_out.files.keys():
+        both = len(parts[0].documents) == source.documents
+        notes.append(f"{held_out.name} is held out, {'but also' if both else 'and so is not'} trained on.")
     left_out = ""
     if isinstance(tokenizer, Tokenizer):
         left_out = _rare_unknowns(sources, tokenizer, notes)
     else:
         tokenizer = _new_tokenizer(tokenizer, sources, parts[0], vocab_size or BPE_VOCAB_SIZE)
-    used = tokenizer
-    if any(each.has_conversations for each in sources) and not tokenizer.has_chat:
-        used = _with_chat(tokenizer)
-        if used.chat_template == BARE_TEMPLATE:
-            notes.append("The tokenizer cannot mark turns, so each is a line of text, and `chat` will not work.")
-        else:
-            tokenizer = used
-            notes.append("The tokenizer has no chat format, so turns are written as `User: ...` and `Assistant: ...`.")
+    used = _able_to_read(sources, tokenizer)
+    if used is not tokenizer and tokenizer.plain_template:
+        tokenizer = used
+        notes.append("The tokenizer has no chat format, so turns are written as `User: ...` and `Assistant: ...`.")
+    elif used is not tokenizer:
+        notes.append("The tokenizer cannot mark turns, so each is a line of text, and `chat` will not work.")
     training, scored = (tokenize_part(part, used, left_out) for part in parts)
 
     kind = "conversation" if source.is_conversation.all() else "document"
     amount = counted(source.characters, "character")
     if source.documents > 1:
         amount += f" in {counted(source.documents, kind)}"
-    share = f"{'last ' * (source.documents == 1)}{parts[1].characters / source.characters:.0%}"
+    share = f"{parts[1].characters / source.characters:.0%}" if source.documents > 1 else "last 10%"
     return _corpus(source, amount, held_out.name if held_out else share, tokenizer, training, scored, notes)
 
 
@@ -92,8 +93,7 @@ def tokenize_all(source: Source, tokenizer: Tokenizer) -> Tokens:
         source = as_text(source.name, source.prepared) if source.prepared else source
         if unknown := tokenizer.unknown(sorted(source.alphabet)):
             raise _no_token_for(unknown, source.name)
-        needs_chat = source.has_conversations and not tokenizer.has_chat
-        tokens = tokenize_part(in_order(source), _with_chat(tokenizer) if needs_chat else tokenizer)
+        tokens = tokenize_part(in_order(source), _able_to_read([source], tokenizer))
     if not tokens.targets:
         raise UserError(f"{source.name} is too short to score: it needs at least two tokens.")
     return tokens
@@ -111,7 +111,10 @@ def _new_tokenizer(kind: str, sources: list[Source], training: Part, vocab_size:
     return CharTokenizer.fit("".join("".join(source.alphabet) for source in sources), special_tokens)
 
 
-def _with_chat(tokenizer: Tokenizer) -> Tokenizer:
+def _able_to_read(sources: list[Source], tokenizer: Tokenizer) -> Tokenizer:
+    """`tokenizer`, or where there are conversations and it has no format for them, a copy that has."""
+    if tokenizer.has_chat or not any(source.has_conversations for source in sources):
+        return tokenizer
     return tokenizer.with_template(tokenizer.plain_template or BARE_TEMPLATE)
 
 

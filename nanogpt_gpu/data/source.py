@@ -8,6 +8,7 @@ import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class Source:
         self.name = name  # for messages
         self.notes: list[str] = []  # the fields taken, and what was skipped
         self.bytes = self.characters = 0
-        self.alphabet: set[str] = set()
+        self.alphabet: frozenset[str] = frozenset()
+        self.files: dict[Path, range] = {}  # the documents that came from each
         self.prepared: list[Tokens] = []  # in place of documents: a nanoGPT folder's training and held-out ids
         self.hash = hashlib.sha256()
         self._text = Spool()
@@ -39,7 +41,6 @@ class Source:
         self._piece_bytes, self._document_pieces = array("q", [0]), array("q", [0])
         self._lengths, self._is_conversation = array("q"), bytearray()
         self._unwritten, self._unseen = bytearray(), bytearray()  # for the spool, and for the alphabet
-        self._new_characters: set[str] = set()
 
     @property
     def documents(self) -> int:
@@ -79,31 +80,25 @@ class Source:
     @contextmanager
     def adding(self) -> Iterator[None]:
         """Documents are added inside this: all of them, or after an error none."""
-        documents, totals = self.documents, (self.bytes, self.characters, self.hash.copy())
+        documents, totals = self.documents, (self.bytes, self.characters, self.alphabet, self.hash.copy())
         try:
             yield
             self._write()
-            self.alphabet |= self._new_characters
         except Exception:
             self._drop_from(documents)
-            self.bytes, self.characters, self.hash = totals
+            self.bytes, self.characters, self.alphabet, self.hash = totals
             raise
-        finally:
-            self._new_characters.clear()
 
     def add_text(self, parts: Iterable[str]) -> None:
-        """Add one document, unless it is all white space."""
+        """Add one document, unless it is blank."""
         length = 0
-        blank: list[str] = []
         for piece in _in_pieces(parts):
-            if not length and piece.isspace():
-                blank.append(piece)
-                continue
-            for text in (*blank, unicodedata.normalize("NFC", piece)):
-                self._add_piece(data := text.encode())
-                self._count(data, len(text))
-                length += len(text)
-            blank.clear()
+            if not length and len(piece) < PIECE // 2 and piece.isspace():  # only the last piece is that short
+                return
+            text = unicodedata.normalize("NFC", piece)
+            self._add_piece(data := text.encode())
+            self._count(data, len(text))
+            length += len(text)
         if length:
             self._end_document(length, is_conversation=False)
 
@@ -137,9 +132,9 @@ class Source:
         self._text.append(bytes(self._unwritten))
         self._unwritten.clear()
         # Deleting the ASCII seen so far is quick, and leaves little of most texts.
-        seen = bytes(code for code in range(128) if chr(code) in self.alphabet or chr(code) in self._new_characters)
+        seen = bytes(code for code in range(128) if chr(code) in self.alphabet)
         rest = code_points(self._unseen.translate(None, seen).decode())
-        self._new_characters.update(map(chr, np.bincount(rest).nonzero()[0].tolist()))
+        self.alphabet = self.alphabet.union(map(chr, np.bincount(rest).nonzero()[0].tolist()))
         self._unseen.clear()
 
     def _drop_from(self, document: int) -> None:

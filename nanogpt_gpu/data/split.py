@@ -49,14 +49,18 @@ def in_order(source: Source) -> Part:
     return Part(source, np.arange(source.documents))
 
 
-def shuffled(source: Source) -> Part:
-    # Unlike its newer generators, NumPy promises this one's numbers for ever.
-    return Part(source, np.random.RandomState(0).permutation(source.documents))
+def apart_from(source: Source, held_out: Source) -> Part:
+    """All of `source` but the files that are held out, as when those lie in its folder."""
+    is_kept = np.ones(source.documents, bool)
+    for file in source.files.keys() & held_out.files.keys():
+        is_kept[source.files[file].start : source.files[file].stop] = False
+    order = _shuffled(source)
+    return Part(source, order[is_kept[order]] if is_kept.any() else order)
 
 
 def split(source: Source) -> tuple[Part, Part]:
     """Hold out the end of each large text, and whole documents from among the rest."""
-    order, lengths = shuffled(source).documents, source.lengths
+    order, lengths = _shuffled(source), source.lengths
     is_large = ((lengths > LARGE_SHARE * source.characters) & (lengths > 1) & ~source.is_conversation)[order]
     cuts = {int(large): training_length(lengths[large]) for large in order[is_large]}
 
@@ -75,6 +79,11 @@ def split(source: Source) -> tuple[Part, Part]:
 
 def training_length(length: int) -> int:
     return max(1, int(length * (1 - HELD_OUT_SHARE)))
+
+
+def _shuffled(source: Source) -> np.ndarray:
+    # Unlike those of its newer generators, NumPy promises this one's numbers for ever.
+    return np.random.RandomState(0).permutation(source.documents)
 
 
 def _between(pieces: Iterator[str | Messages], start: int, end: int) -> Iterator[str | Messages]:

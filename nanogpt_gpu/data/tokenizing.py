@@ -119,6 +119,7 @@ class _Writer:
     def finish(self) -> Tokens:
         self._close()
         self._flush()
+        self.starts.append(self.length)
         turns = Turns(np.array(self.starts), np.array(self.edges)) if self.has_conversations else None
         return Tokens(self.spool, self.dtype, self.tokenizer, turns)
 

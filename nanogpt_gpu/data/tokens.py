@@ -18,7 +18,7 @@ def id_type(vocab_size: int) -> np.dtype:
 
 @dataclass(frozen=True, eq=False)
 class Turns:
-    starts: np.ndarray  # of the documents
+    starts: np.ndarray  # of the documents, and then the end of the last
     edges: np.ndarray  # tokens count from edges[0] up to edges[1], from edges[2] up to edges[3], and so on
 
     def counts(self, places: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from nanogpt_gpu.data.wording import counted, listed, printable
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.paths import user_path
 
-STANDARD_INPUT = "standard input"
+STANDARD_INPUT, NO_TEXT = "standard input", "no text that can be read"
 SAMPLE_RECORDS, SAMPLE_CHARACTERS = 100, 1 << 22  # from which a file's fields are chosen
 MOST_SHOWN = 5  # of the names in a note, and of the notes on files that could not be read
 
@@ -64,7 +64,6 @@ class _Reading:
     def __init__(self, source: Source, field: str | None, encoding: str) -> None:
         self.source, self.field, self.encoding = source, field, encoding
         self.bar = progress_bar("Reading", None, "bytes")
-        self.seen: set[Path] = set()
         self.has_records = False
         # For the notes. The names are a dict's keys, to keep each once and in order.
         self.taken: dict[str, dict[str, None]] = defaultdict(dict)
@@ -82,12 +81,7 @@ class _Reading:
                 raise UserError(f"{path} is prepared by nanoGPT, and cannot be mixed with other data. Name it alone.")
             read_prepared(self.source, files)
         elif path.is_dir():
-            if not folders.is_run({file.name for file in path.iterdir()}):
-                self._found(str(path), self._on_disk(folders.files_under(path, self._skip)))
-            elif is_alone:
-                raise UserError(f"{path} is a training run, not data. To go on from it, use --resume or --init-from.")
-            else:
-                self._skip("training runs", f"{path}/")
+            self._found(str(path), self._on_disk(folders.files_under(path, self._skip)))
         elif path.exists():
             with self._opened(path) as file:
                 self._file(file)
@@ -99,17 +93,15 @@ class _Reading:
     def finish(self) -> None:
         source = self.source
         notes = [f"{what}: {listed(names, MOST_SHOWN)}." for what, names in self.taken.items()]
-        notes += [f"Skipped, as {why}: {listed(names, MOST_SHOWN)}." for why, names in self.skipped.items()]
+        notes += [f"Skipped ({why}): {listed(names, MOST_SHOWN)}." for why, names in self.skipped.items()]
         notes += [f"Skipped a file. {message}" for message in self.unread[:MOST_SHOWN]]
         if len(self.unread) > MOST_SHOWN:
             notes.append(f"Skipped {counted(len(self.unread) - MOST_SHOWN, 'more file')} that could not be read.")
+        if self.field is not None and not self.has_records:
+            notes.append(f"--field does not apply to {source.name}, which has no records.")
         source.notes += map(printable, notes)
         if not source.documents and not source.prepared:
             raise UserError(" ".join([f"{source.name} is empty: there is no text in it.", *source.notes]))
-        if self.field is not None and not self.has_records:
-            raise UserError(
-                f"--field is for CSV, TSV, JSON and Parquet, and {source.name} is none of them. Leave it out."
-            )
 
     def _skip(self, reason: str, name: str) -> None:
         self.skipped[reason][name] = None
@@ -117,9 +109,8 @@ class _Reading:
     def _on_disk(self, paths: Iterable[Path]) -> Iterator[_Found]:
         for path in paths:
             if not path.is_file():
-                self._skip("not text", str(path))
-            elif (real := path.resolve()) not in self.seen:  # or it could be both trained on and held out
-                self.seen.add(real)
+                self._skip(NO_TEXT, str(path))
+            elif path.resolve() not in self.source.files:  # or it could be both trained on and held out
                 yield _Found(str(path), path.stat().st_size, self._opened(path))
 
     @contextmanager
@@ -129,11 +120,12 @@ class _Reading:
                 stream = stack.enter_context(path.open("rb"))
             except OSError as error:
                 raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-            name, suffix = str(path), suffix_of(path.name)
+            name, suffix, first = str(path), suffix_of(path.name), self.source.documents
             if stream.seekable():
                 yield File(name, stream, suffix, self.encoding, limits.Allowance(name, path.stat().st_size))
             else:
                 yield stack.enter_context(self._piped(name, stream, suffix))
+            self.source.files[path.resolve()] = range(first, self.source.documents)
 
     @contextmanager
     def _piped(self, name: str, stream: IO[bytes], suffix: str) -> Iterator[File]:
@@ -163,10 +155,7 @@ class _Reading:
                 raise
             except NoTextError as error:
                 no_text.append(error)
-                if suffix_of(found.name) in (".txt", ".md", ".csv", ".tsv", ".pdf"):  # its owner thinks that it is text
-                    self.unread.append(str(error))
-                else:
-                    self._skip("not text", found.name)
+                self._skip(NO_TEXT, found.name)
             except UserError as error:
                 failed.append((found.size, error))
                 self.unread.append(str(error))
@@ -188,25 +177,18 @@ class _Reading:
                 self._file(inner)
         elif file.suffix == ".zip":
             with self.source.adding(), archives.open_zip(file) as archive:
-                members = archives.members_of(file, archive, self._skip)
-                self._found(
-                    file.name,
-                    (
-                        _Found(
-                            f"{file.name}/{member.filename}", member.file_size, archives.unzipped(file, archive, member)
-                        )
-                        for member in members
-                    ),
+                found = (
+                    _Found(f"{file.name}/{each.filename}", each.file_size, archives.unzipped(file, archive, each))
+                    for each in archives.members_of(file, archive, self._skip)
                 )
+                self._found(file.name, found)
         else:
             with self.source.adding():
                 self._documents(file)
 
     def _documents(self, file: File) -> None:
-        def note(what: str) -> None:
-            notes.append(what)
-
         notes: list[str] = []
+        note = notes.append
         match file.suffix:
             case ".csv" | ".tsv":
                 self._records(file, table_records(file, self.field, note), note)

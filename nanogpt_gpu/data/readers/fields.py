@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from nanogpt_gpu.data.readers import limits
 from nanogpt_gpu.data.readers.files import NoTextError
@@ -23,7 +23,9 @@ USUAL_FIELDS: list[Fields] = [  # the first that a file has is taken
     ("query", "response"), ("user", "assistant"), ("content",), ("body",),
 ]  # fmt: skip
 OTHER_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
-LABEL_LENGTH = 40  # characters, on average, in a field that is an id, a label or a title
+LONGEST_NAME = 200
+# Mean lengths: a field of prose has more characters than the first, and an id, label or title fewer than the second.
+PROSE_LENGTH, LABEL_LENGTH = 20, 40
 NUMERIC = re.compile(r"[\d\W]*")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # JSON can spell these
 
@@ -37,7 +39,7 @@ def flattened(record: Record, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in record.items():
         name = prefix + key.strip().casefold()
-        if isinstance(value, dict):
+        if isinstance(value, dict) and len(name) < LONGEST_NAME:
             flat |= flattened(value, f"{name}.")
         else:
             flat.setdefault(name, value)
@@ -59,21 +61,15 @@ def choose_fields(name: str, sample: Sequence[Record], field: str | None) -> Fie
         for key, value in record.items():
             lengths[key] = lengths.get(key, 0) + _length(value)
     names = listed(map(repr, (key[:60] for key in lengths)), 20) or "none"
+    if fields := named_fields(lengths, field):
+        return fields
     if field is not None:
-        if fields := named_fields(lengths, field):
-            return fields
         raise UserError(f"{name} has no field {field!r} for --field to take. Its fields are {names}.")
 
-    # An answer may be a number, but a lone field of numbers is no text.
-    for fields in USUAL_FIELDS:
-        if all(key in lengths for key in fields) and any(lengths[key] for key in fields):
-            return fields
     longest, *others = sorted(lengths, key=lambda key: -lengths[key]) or [""]
-    rest = [lengths[key] for key in others]
-    stands_out = lengths.get(longest, 0) > 3 * max(rest, default=0) and max(rest, default=0) < LABEL_LENGTH * len(
-        records
-    )
-    if stands_out and (len(records) > 1 or not others):
+    mean, runner_up = lengths.get(longest, 0) / len(records), lengths[others[0]] / len(records) if others else 0
+    stands_out = len(records) > 1 and mean > max(PROSE_LENGTH, 3 * runner_up) and runner_up < LABEL_LENGTH
+    if stands_out or (mean and not others):
         return (longest,)
     # One record alone is a program's settings, most likely.
     raise (UserError if len(records) > 1 and any(lengths.values()) else NoTextError)(
@@ -104,7 +100,7 @@ def document_of(record: Record, fields: Fields) -> str | Messages:
     return text
 
 
-def is_conversation(value: Any) -> bool:
+def is_conversation(value: Any) -> TypeGuard[list[Any]]:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and any(key.strip().casefold() in ("role", "from") for key in first)
 

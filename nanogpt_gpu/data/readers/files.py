@@ -11,6 +11,7 @@ from typing import IO
 from nanogpt_gpu.data.readers import limits
 from nanogpt_gpu.errors import UserError
 
+TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".jsonl")
 CHUNK = 1 << 18  # characters or bytes read at once
 # UTF-32's mark comes before UTF-16's, which is how it starts.
 BYTE_ORDER_MARKS = {
@@ -54,6 +55,7 @@ class Text:
 
     def __init__(self, file: File) -> None:
         self.name, self.line = file.name, 1
+        self._binary_error = UserError if file.suffix in TEXT_SUFFIXES else NoTextError
         file.stream.seek(0)
         start = file.stream.read(4)
         mark = next((mark for mark in BYTE_ORDER_MARKS if start.startswith(mark)), b"")
@@ -75,7 +77,7 @@ class Text:
 
     def _checked(self, text: str) -> str:
         if "\0" in text:
-            raise NoTextError(
+            raise self._binary_error(
                 f"{self.name} holds NUL bytes, the first {self._place(text, chr(0))}, so it is not {self.encoding} "
                 "text. If it is UTF-16, pass `--encoding utf-16-le`. If it is another program's file, save it as text."
             )

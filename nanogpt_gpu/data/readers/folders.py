@@ -17,14 +17,16 @@ GENERATED = re.compile(
 )
 # A model can learn its text by heart, and models are passed around.
 SECRET = re.compile(r".*\.(pem|key|env)|id_(rsa|dsa|ecdsa|ed25519)|(credentials|secrets?)\.(json|ya?ml|toml)")
-# Pictures and word processors' files that are written in text, but are not what anyone means by it.
-MARKUP = {".svg", ".eps", ".ps", ".rtf"}
+# These are written in text, but most of it is not what their authors wrote.
+MARKUP = {".svg", ".eps", ".ps", ".rtf", ".ipynb"}
+RUN_FILES = {"model.safetensors", "state.safetensors", "metrics.jsonl", "loss.png"}
 
 
 def is_run(names: Collection[str]) -> bool:
-    """Whether a folder that holds these is one of our runs."""
-    has_model = "model.safetensors" in names or "loss.png" in names
-    return "state.safetensors" in names or ("metrics.jsonl" in names and (has_model or len(names) <= 2))
+    """Whether a folder that holds these is one of our runs, or a model."""
+    ours = RUN_FILES.intersection(names)
+    just_begun = "metrics.jsonl" in ours and all(name in ours or name.endswith(".lock") for name in names)
+    return just_begun or len(ours) > 1 or any(name.endswith(".safetensors") for name in ours)
 
 
 def reason_to_skip(name: str, inside: Collection[str] | None = None) -> str | None:
@@ -34,14 +36,14 @@ def reason_to_skip(name: str, inside: Collection[str] | None = None) -> str | No
     if GENERATED.fullmatch(name):
         return "made by tools"
     if inside is None:
-        return "perhaps secret" if SECRET.fullmatch(name) else "not text" if suffix_of(name) in MARKUP else None
+        return "perhaps secret" if SECRET.fullmatch(name) else "not plain text" if suffix_of(name) in MARKUP else None
     if name in TOOLS_FOLDERS or any(mark in inside for mark in ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")):
         return "made by tools"
-    return "training runs" if is_run(inside) else None
+    return "runs and models" if is_run(inside) else None
 
 
 def matches(pattern: Path, skip: Skip) -> Iterator[Path]:
-    """The files that a glob stands for. Folders that its wildcards found are skipped as inside any folder."""
+    """The files that a glob stands for. What only its wildcards found is skipped as inside any folder."""
     found = sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=lambda path: path.parts)  # noqa: PTH207
     if not found:
         raise UserError(f"No file matches {pattern}. Check the pattern.")
@@ -56,15 +58,25 @@ def matches(pattern: Path, skip: Skip) -> Iterator[Path]:
             if reasons[folder]:
                 break
         else:
-            yield from files_under(path, skip) if path.is_dir() else [path]
+            if path.is_dir():
+                yield from files_under(path, skip)
+            elif reason := pattern.name.endswith("*") and reason_to_skip(path.name):
+                skip(reason, str(path))
+            else:
+                yield path
 
 
 def files_under(folder: Path, skip: Skip, depth: int = 0) -> Iterator[Path]:
-    for name in sorted(path.name for path in folder.iterdir()):
+    names = _names(folder)
+    if is_run(names):  # it was named, so it may be data with a run written into it
+        for name in sorted(names & RUN_FILES):
+            skip("runs and models", str(folder / name))
+        names -= RUN_FILES
+    for name in sorted(names):
         path = folder / name
         try:
             if not path.is_dir():
-                if reason := reason_to_skip(name) or (None if path.is_file() else "not text"):
+                if reason := reason_to_skip(name):
                     skip(reason, str(path))
                 else:
                     yield path

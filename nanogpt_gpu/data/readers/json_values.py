@@ -10,7 +10,12 @@ from nanogpt_gpu.data.readers.fields import is_conversation, named_fields
 from nanogpt_gpu.data.readers.files import CHUNK, File, Text, text_of
 from nanogpt_gpu.errors import UserError
 
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str)  # a number that is an answer keeps its spelling
+
+class _Number(str):
+    """As it was spelt, since it may be an answer."""
+
+
+DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
 NEXT = re.compile(r"[^\s\ufeff]")  # joined files have a BOM each
 
 
@@ -38,7 +43,12 @@ def _unwrapped(value: Any, field: str | None) -> Any:
 
 def _records(value: Any) -> Iterator[dict[str, Any]]:
     for item in value if isinstance(value, list) and not is_conversation(value) else [value]:
-        yield item if isinstance(item, dict) else {"messages" if is_conversation(item) else "text": item}
+        if isinstance(item, dict):
+            yield item
+        elif is_conversation(item):
+            yield {"messages": item}
+        else:
+            yield {"text": item} if type(item) is str else {}
 
 
 class _Values:

@@ -14,7 +14,7 @@ PICKLE = 16_000_000  # bytes
 def record_too_long(name: str, line: int) -> UserError:
     return UserError(
         f"{name} has a record of more than {RECORD:,} characters at line {line:,}. Look there for a quote that is "
-        "never closed, or save long texts as files of their own."
+        "never closed. Otherwise save one record a line, as JSON Lines, or each long text as a file of its own."
     )
 
 

@@ -54,7 +54,7 @@ def read_prepared(source: Source, files: list[Path]) -> None:
                 bar.update(len(ids))
     source.characters = source.bytes  # near enough for GPT-2's tokens, which are not decoded to count them
     if isinstance(tokenizer, CharTokenizer):
-        source.alphabet, source.characters = set(tokenizer.characters), sum(map(len, source.prepared))
+        source.alphabet, source.characters = frozenset(tokenizer.characters), sum(map(len, source.prepared))
         source.hash.update(tokenizer.characters.encode(errors="replace"))
 
 

@@ -18,6 +18,7 @@ SEPARATORS = ",;\t|"
 ONE_COLUMN = "\0"  # a separator that no text holds
 DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line
 SAMPLE_ROWS, MOST_TITLE_ROWS = 100, 20
+NAME = re.compile(r"(?!\d)[\w .-]{0,24}")
 NOT_A_NAME = re.compile(r"[-+]?\d[\d\W]*|.*:")  # a number or a date, or a label as in "Exported:"
 
 
@@ -40,27 +41,25 @@ def table_records(file: File, field: str | None, note: Callable[[str], None]) ->
         layout = max((_layout(sample, separator, quoted, field) for separator in separators), key=lambda it: it.merit)
         if layout.header is None:
             raise UserError(f"{file.name} has no header. Add a first row that names the columns, such as `text`.")
-        rows = _rows(chain(sample, lines), layout.separator, quoted, strict=True)
-        line = 1 + bool(declared)  # where the next row starts
+        titles = list(islice(_rows(sample, layout.separator, quoted), layout.header))
+        title_lines = titles[-1][0] if titles else 0
+        if titles:
+            note(f"Skipped {counted(len(titles), 'row')} above the header")
+        rows = _rows(chain(sample[title_lines:], lines), layout.separator, quoted, strict=True)
+        line = start = 1 + bool(declared) + title_lines  # `line` is where the next row starts
         try:
-            # Titles are skipped as they were found, leniently.
-            titles = list(islice(_rows(sample, layout.separator, quoted), layout.header))
-            if titles:
-                note(f"Skipped {counted(len(titles), 'row')} above the header")
-                line += titles[-1][0]
-                rows = _rows(chain(sample[titles[-1][0] :], lines), layout.separator, quoted, strict=True)
-            start = line
-            header: list[str] = []
+            read, header = next(rows, (0, list[str]()))
+            line, names = start + read, _distinct(header)
+            blanks = dict.fromkeys(names, "")  # so that the first record shows every field
             for read, cells in rows:
-                if not header:
-                    header, names = cells, _distinct(cells)
-                elif len(cells) > len(header):
+                if len(cells) > len(header):
                     raise UserError(
                         f"{file.name} has {len(cells)} cells at line {start + read - 1:,}, but its header has "
                         f"{len(header)}. Put quotes around a text that holds {layout.separator!r}, or name the column."
                     )
-                elif cells != header:  # as it is where files have been joined
-                    yield dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=True))
+                if cells != header:  # as it is where files have been joined
+                    yield blanks | dict(zip(names, cells, strict=False))
+                    blanks = {}
                 line = start + read
         except csv.Error as error:
             if "limit" in str(error):
@@ -102,8 +101,13 @@ def _layout(sample: list[str], separator: str, quoted: bool, field: str | None) 
     width = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1])[0]
     top = list(enumerate(rows[:MOST_TITLE_ROWS]))
     shaped = next((at for at, row in top if len(row) >= width and not any(map(NOT_A_NAME.fullmatch, row))), None)
-    # A row that names a text field is the header, unless it lies well inside the table, where it is data.
-    named = [at for at, row in top if (shaped is None or at <= shaped + 3) and named_fields(dict.fromkeys(row), field)]
+    named = [at for at, row in top if named_fields(dict.fromkeys(row), field)]
+    if shaped is not None:
+        # Below that row, a row that names a text field is the header only if it cannot well be data.
+        is_only = len({tuple(rows[at]) for at in named if len(rows[at]) > 1}) <= 1
+        named = [
+            at for at in named if at <= shaped or (is_only and at <= shaped + 3 and all(map(NAME.fullmatch, rows[at])))
+        ]
     named = [at for at in named if len(rows[at]) > 1 or len(named) == 1] or named
     header = named[0] if named else shaped
     if header is None:

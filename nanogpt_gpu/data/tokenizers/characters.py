@@ -20,7 +20,7 @@ class CharTokenizer(Tokenizer):
         self.chat_template = own_template(special_tokens)
         self._spellings = [*characters, *special_tokens]
         self._known = frozenset(characters)
-        codes = code_points(characters)
+        self._codes = codes = code_points(characters).astype("<u4")
         self._id_of = np.full(codes.max() + 2, -1, np.int32)  # the last entry stands for all above
         self._id_of[codes] = np.arange(len(codes))
 
@@ -60,6 +60,8 @@ class CharTokenizer(Tokenizer):
         return character if character in self._known else unicodedata.normalize("NFD", character)
 
     def decode(self, ids: Iterable[int]) -> str:
+        if isinstance(ids, np.ndarray) and ids.size and 0 <= ids.min() <= ids.max() < len(self.characters):
+            return self._codes[ids].tobytes().decode("utf-32-le", "surrogatepass")
         return "".join([self._spellings[i] for i in self._checked(ids)])
 
 

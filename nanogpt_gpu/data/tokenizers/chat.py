@@ -54,7 +54,7 @@ class ChatTemplate:
             name: self._spellings[i] for name, i in (("bos_token", bos), ("eos_token", eos)) if i in self._spellings
         }
         any_special = "|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True))) or "(?!)"
-        self._special, self._end_of_turn = re.compile(f"({any_special})"), re.compile(rf"\s*(?:{any_special})")
+        self._special, self._end_of_turn = re.compile(f"({any_special})"), re.compile(rf"\s*(?:{any_special})?")
         # Templates mark answers with this tag for transformers. Few have it, so here answers are found without it.
         self._source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
 

@@ -40,6 +40,11 @@ class LibraryTokenizer(Tokenizer):
         self.special_tokens = {token.content: i for i, token in self._added.items() if token.special}
         self.set_markers(bos, eos, stop_ids)
 
+        if type(library.model).__name__ == "Unigram":  # its vocabulary holds the special tokens, as its likeliest
+            description = json.loads(tokenizer_json)
+            for entry in description["model"]["vocab"]:
+                entry[1] -= 1e6 * (entry[0] in self.special_tokens)
+            self._library = library = tokenizers.Tokenizer.from_str(json.dumps(description))
         library.no_truncation()
         library.no_padding()
         library.encode_special_tokens = True  # which means: as any other text
@@ -48,7 +53,7 @@ class LibraryTokenizer(Tokenizer):
         # text around it exactly as they would.
         self._stand_in = f"<{uuid4().hex}>"
         library.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
-        self._stand_in_id = library.token_to_id(self._stand_in)
+        self._stand_in_id = library.encode(self._stand_in, add_special_tokens=False).ids[0]
         framed = library.encode(self._stand_in).ids
         self._leading: list[int] = framed[: framed.index(self._stand_in_id)]  # Llama's bos, for one
         library.post_processor = None
@@ -205,8 +210,17 @@ class LibraryTokenizer(Tokenizer):
         from tokenizers.decoders import DecodeStream
 
         decoder = DecodeStream(skip_special_tokens=False)
+
+        def step(token: int) -> str:
+            nonlocal decoder
+            try:
+                return decoder.step(self._library, token) or ""
+            except Exception:  # a bad byte spoils a whole run of fallback bytes, also those already shown
+                decoder = DecodeStream([token], skip_special_tokens=False)
+                return "\ufffd" + step(token)
+
         # A model may have more rows than its tokenizer has tokens, and those spell nothing.
-        return lambda ids: "".join(decoder.step(self._library, int(i)) or "" for i in ids if i < self.vocab_size)
+        return lambda ids: "".join(step(int(i)) for i in ids if i < self.vocab_size)
 
     def _spelt_bytes(self) -> list[int]:
         library = self._library
