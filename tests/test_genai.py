@@ -91,8 +91,8 @@ def test_an_unknown_character_is_encoded_as_in_the_browser_but_refused_in_a_prom
 
 
 def test_the_loss_covers_the_answer_and_the_two_ends():
-    ids, mask = tokenizer("genai-bpe").encode_conversation(TURNS)
-    assert tokenizer("genai-bpe").decode(np.array(ids)[mask]) == " it is!<|assistant_end|><eos>"
+    ids, mask = tokenizer("genai-char").encode_conversation(TURNS)
+    assert tokenizer("genai-char").decode(np.array(ids)[mask]) == " it is!<|assistant_end|><eos>"
     ids, mask = tokenizer("genai-bpe").encode_conversation(TURNS[:2], open_answer=True)
     assert (ids[0], ids[-1], any(mask)) == (1, 6, False)
 

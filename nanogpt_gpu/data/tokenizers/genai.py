@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
@@ -115,11 +115,17 @@ class GenaiTokenizer(LibraryTokenizer):
         return super().prompt_ids(prompt)
 
     def _encode_pieces(self, conversations: Sequence[list[Piece]]) -> list[Encoded]:
-        """The end of the conversation is in the loss too."""
-        if self.chat_template != TEMPLATE:
-            return super()._encode_pieces(conversations)
-        ended = [[*pieces[:-1], (pieces[-1][0], pieces[-1][0] == self.eos)] for pieces in conversations]
-        return super()._encode_pieces(ended)
+        if self._has_markers:
+            conversations = [list(self._as_the_browser_counts(pieces)) for pieces in conversations]
+        return super()._encode_pieces(conversations)
+
+    def _as_the_browser_counts(self, pieces: list[Piece]) -> Iterator[Piece]:
+        """The loss covers each answer with its end marker, and the end of the conversation."""
+        answering = False
+        for part, _ in pieces:
+            yield part, answering or part == self.eos
+            if isinstance(part, int):
+                answering = part == self.special_tokens["<|assistant_start|>"]
 
     def _library_json(self) -> str:
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
