@@ -50,9 +50,9 @@ def tape_svg(tape: Tape) -> str:
 
 
 def _op_name(entry: Entry) -> str:
-    """The function whose backward this is, or if that is a private one or a method, its module."""
+    """The function whose backward this is, or if that is a private one or a method, its family of ops."""
     name = entry.backward.__qualname__.split(".<")[0]
-    return entry.backward.__module__.split(".")[-1] if name.startswith("_") or "." in name else name[:LONGEST_NAME]
+    return entry.backward.__module__.split(".")[:3][-1] if name.startswith("_") or "." in name else name[:LONGEST_NAME]
 
 
 def _describe(x: Tensor | float, names: Mapping[Tensor, str]) -> str:

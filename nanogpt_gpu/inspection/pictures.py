@@ -1,6 +1,7 @@
 """Figures that show themselves in a notebook, and tokens as labels that stay text."""
 
 import io
+import re
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib.util import find_spec
@@ -56,20 +57,18 @@ class Plottable:
 
 
 def visible(text: str, longest: int = LONGEST_LABEL) -> str:
-    """`text` as a plot's label: a space is ␣, a newline is \\n, and what no font can draw is its code."""
+    """`text` as a plot's label: a space at an end is ␣, a newline is \\n, and what no font draws is its code."""
     from matplotlib import rcParams
     from matplotlib.font_manager import FontProperties, findfont, get_font
 
     fonts = [get_font(findfont(FontProperties(family=[family]))) for family in rcParams["font.family"]]
 
     def shown(character: str) -> str:
-        if character == " ":
-            return "␣"
         if character.isprintable() and any(font.get_char_index(ord(character)) for font in fonts):
             return character
         return character.encode("unicode_escape").decode()
 
-    label = "".join(map(shown, text[: longest + 1])) or "∅"
+    label = "".join(map(shown, re.sub(r"(?<!\S) | (?!\S)", "␣", text[: longest + 2]))) or "∅"
     return label if len(label) <= longest else label[: longest - 1] + "…"
 
 
