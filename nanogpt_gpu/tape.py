@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
 
+import nanogpt_gpu as ng
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.tensors import I32, Tensor
 
@@ -100,6 +101,9 @@ class Tape:
 
     def __repr__(self) -> str:
         return f"Tape({len(self.entries)} ops)"
+
+    def _repr_svg_(self) -> str:
+        return ng.inspect.tape_svg(self)
 
     def gradient(
         self,

@@ -1,5 +1,6 @@
 """A batch in pieces, with checkpoints, or under a memory limit: the gradient is the same."""
 
+import gc
 import re
 from dataclasses import replace
 
@@ -78,6 +79,7 @@ class TestFitting:
 
     def test_an_allocation_that_fails_splits_the_batch(self, gpu, capsys, monkeypatch):
         expected, _ = self.train(capsys)
+        gc.collect()
         gpu.reset_peak()
         create, room = gpu.device.create_buffer, gpu.pool.meter.current + (900 << 10)
 

@@ -9,6 +9,7 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
+from nanogpt_gpu.cli.generating import show
 from nanogpt_gpu.training.options import TrainOptions
 from nanogpt_gpu.training.ranks import join_ranks
 
@@ -38,7 +39,7 @@ def run(options: Options) -> int:
         return 128 + result.stopped_by
     command = "chat" if result.model.tokenizer.has_chat else "sample"
     length = min(SAMPLE_TOKENS, SAMPLE_WORK // result.model.gpt.parameter_count)
-    print(result.model.generate(max_new_tokens=length, seed=options.seed).strip("\n"))
+    show(result.model.generate(max_new_tokens=length, seed=options.seed).strip("\n") + "\n")
     print(f"\n{verdict}\nThe model is in {folder}. To {'talk to it' if command == 'chat' else 'sample more'}:")
     print(f"  {_shell_line([*_launcher(), command, folder])}")
     return 0

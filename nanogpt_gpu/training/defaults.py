@@ -12,6 +12,7 @@ from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.lora import LoraConfig
 from nanogpt_gpu.paths import user_path
+from nanogpt_gpu.registry import power_of_two
 from nanogpt_gpu.training.architecture import new_config, tuned_config
 from nanogpt_gpu.training.budget import Budget
 from nanogpt_gpu.training.options import TrainOptions, globs_in
@@ -31,17 +32,24 @@ class Size(NamedTuple):
 
 SIZES = [
     Size(PRESETS["gpt2"], 200_000_000, 400_000_000),
-    Size(PRESETS["baby"], 500_000, 8_000_000),
-    Size(PRESETS["classroom"], 100_000, 2_000_000),
+    Size(
+        replace(PRESETS["baby"], n_layer=8, n_head=8, n_embd=512, block_size=512, batch_size=32),
+        20_000_000,
+        150_000_000,
+    ),
+    Size(PRESETS["baby"], 150_000, 8_000_000),
+    Size(PRESETS["classroom"], 30_000, 2_000_000),
     Size(PRESETS["tiny"], 0, 0),
 ]
 TARGET_PASSES, FINE_TUNING_PASSES = 10, 3  # over the text; beyond that a model mostly memorises it
+STEPS_TO_SETTLE, FEWEST_SEQUENCES = 600, 4  # a small text gets small batches, so as to make this many steps
 FEWEST_STEPS, FEWEST_FINE_TUNING_STEPS = 100, 20
 # The more passes, the more a model must be held back. Between these points the values are interpolated.
 PASSES = (2, 5, 10, 25)
 DROPOUT = (0.0, 0.0, 0.05, 0.2)
 ATTENTION_DROPOUT = (0.0, 0.1, 0.3, 0.3)
 WEIGHT_DECAY = (0.1, 0.3, 0.3, 0.6)
+MOST_DECAY = 8  # the decay times the rate and the steps: past this, a model forgets faster than it learns
 # A larger batch has a less noisy gradient, and bears a higher rate.
 TOKENS_PER_STEP, MUON_RATE = (1024, 4096, 16384), (0.02, 0.03, 0.04)
 ADAMW_RATE, LORA_RATE = 0.002, 0.0005
@@ -60,7 +68,7 @@ def choose_tokenizer(options: TrainOptions, source: Source, budget: Budget) -> t
         return user_path(options.tokenizer, "--tokenizer"), None
     if source.tokenizer and kind is None and not options.vocab_size:
         return source.tokenizer, None
-    wants_bpe = options.vocab_size or source.has_conversations or source.characters >= LEAST_TEXT_FOR_BPE
+    wants_bpe = options.vocab_size or source.characters >= LEAST_TEXT_FOR_BPE
     if kind == "char" or (kind is None and not wants_bpe):
         return "char", None
     # Each token should be seen some hundreds of times, and the head must not cost more than the blocks.
@@ -72,7 +80,7 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
     """`base` is the config of the model to fine-tune."""
     text = len(corpus.training)
     if base is None:
-        preset = PRESETS[options.preset] if options.preset else _preset_for(corpus, budget)
+        preset = PRESETS[options.preset] if options.preset else _shape_for(corpus, budget)
         config = new_config(options, preset, corpus.tokenizer.vocab_size)
         block_size, rows = config.block_size, preset.batch_size
     else:
@@ -100,9 +108,10 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
     config = replace(config, dropout=dropout, attention_dropout=attention_dropout, layer_drop=options.layer_drop)
     # A rate that comes alone was probably chosen for AdamW, and would be 20 times too low for Muon.
     optimizer = options.optimizer or ("muon" if options.learning_rate is None and base is None else "adamw")
+    rate = _given(options.learning_rate, _rate(options, optimizer, per_step, base))
+    decay = _given(options.weight_decay, min(by_passes(None, WEIGHT_DECAY), float(f"{MOST_DECAY / rate / steps:.2g}")))
     recipe = Recipe(
-        optimizer, _given(options.learning_rate, _rate(options, optimizer, per_step, base)),
-        by_passes(options.weight_decay, WEIGHT_DECAY), options.grad_clip, options.label_smoothing,
+        optimizer, rate, decay, options.grad_clip, options.label_smoothing,
         globs_in(options.freeze), fine_tuning=base is not None,
     )  # fmt: skip
 
@@ -119,14 +128,22 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
     )  # fmt: skip
 
 
-def _preset_for(corpus: Corpus, budget: Budget) -> Preset:
+def _shape_for(corpus: Corpus, budget: Budget) -> Preset:
+    """The largest size that the text and the budget bear, with a context and a batch to suit the text."""
+    text = len(corpus.training)
+
     def suits(size: Size) -> bool:
         config = new_config(TrainOptions(), size.preset, corpus.tokenizer.vocab_size)
-        return (
-            len(corpus.training) >= size.least_text and budget.tokens(config, config.block_size) >= size.least_training
-        )
+        enough = min(size.least_training, TARGET_PASSES * text)
+        return text >= size.least_text and budget.tokens(config, config.block_size) >= enough
 
-    return next(filter(suits, SIZES)).preset
+    preset = next(filter(suits, SIZES)).preset
+    per_step = min(preset.batch_size * preset.block_size, max(256, TARGET_PASSES * text / STEPS_TO_SETTLE))
+    block_size = min(preset.block_size, power_of_two(int(per_step / FEWEST_SEQUENCES)))
+    if turns := corpus.training.turns:  # an answer can only be learnt with its prompt in view
+        most_fit = int(np.quantile(np.diff(turns.starts), 0.9))
+        block_size = max(block_size, min(power_of_two(most_fit), 4 * preset.block_size, power_of_two(text // 16)))
+    return replace(preset, block_size=block_size, batch_size=max(1, round(per_step / block_size)))
 
 
 def _fine_tuning_batch(options: TrainOptions, config: GPTConfig, text: int, budget: Budget) -> tuple[int, int]:

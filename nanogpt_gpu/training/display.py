@@ -5,15 +5,20 @@ from typing import Self
 
 from tqdm import tqdm
 
+from nanogpt_gpu.generation import LanguageModel
+from nanogpt_gpu.training.notebook import LiveView, in_notebook
 from nanogpt_gpu.training.run_folder import Metrics
 
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
 
 class Display:
-    def __init__(self, step: int, steps: int, visible: bool) -> None:
+    def __init__(self, model: LanguageModel, step: int, steps: int, visible: bool) -> None:
+        self.live = LiveView(model, steps) if visible and in_notebook() else None
         interval = 0.2 if sys.stderr.isatty() else 5
-        self.bar = tqdm(initial=step, total=steps, bar_format=BAR, mininterval=interval, disable=not visible)
+        self.bar = tqdm(
+            initial=step, total=steps, bar_format=BAR, mininterval=interval, disable=not visible or bool(self.live)
+        )
         self._held_out = ""
 
     def __enter__(self) -> Self:
@@ -21,12 +26,17 @@ class Display:
 
     def __exit__(self, *exception: object) -> None:
         self.bar.close()
+        if self.live:
+            self.live.close()
 
     def advance(self, steps: int) -> None:
         self.bar.total = steps
         self.bar.update()
 
     def show(self, metrics: list[Metrics], tokens_per_second: float | None) -> None:
+        if self.live:
+            self.live.steps = self.bar.total
+            self.live.update(metrics)
         line = metrics[-1]
         if "val_loss" in line:
             self._held_out = f", held-out {line['val_loss']:.4f}"

@@ -25,13 +25,13 @@ def run_steps(run: Prepared, keeper: Keeper, stop: StopRequest, seconds: float |
         run.corpus.training, plan.batch_size, plan.block_size, run.state.options.seed, position.step
     )
 
-    def report(line: Metrics) -> None:
+    def report(line: Metrics, tokens_per_second: float | None) -> None:
         keeper.log(line)
-        display.show(keeper.metrics, progress.seconds_per_step and plan.tokens_per_step / progress.seconds_per_step)
+        display.show(keeper.metrics, tokens_per_second)
 
     progress = Progress(position, trainer.optimizer.control.log, plan.tokens_per_step, plan.config.vocab_size, report)
     score, stopping = None, False
-    with Display(position.step, plan.steps, ranks.leads) as display:
+    with Display(run.model, position.step, plan.steps, ranks.leads) as display:
         while position.step < plan.steps and not stopping:
             trainer.step(*next(batches), position.step + 1, plan.schedule(position.step))
             position.step += 1
@@ -69,9 +69,3 @@ def _steps_within(seconds: float, plan: Plan, progress: Progress) -> int:
         return min(plan.most_steps, max(plan.steps, step + 1)) if left > 0 else step
     scoring = plan.most_scored_tokens / plan.tokens_per_step / 2
     return min(plan.most_steps, max(step, progress.done + int(left / progress.seconds_per_step - scoring)))
-
-
-def train(*data, **options):  # SHIM
-    from nanogpt_gpu.training import launching
-
-    return launching.train(*data, **options)

@@ -18,6 +18,8 @@ POLL_SECONDS = 0.1  # reading the log back costs about as much as a small step
 STEPS_PER_LINE, MOST_LINES = 20, 1000
 DIVERGED = 10  # times the loss of guessing, or the first step's
 
+Report = Callable[[Metrics, float | None], None]  # takes a line, and the tokens a second
+
 
 class Poll(NamedTuple):
     step: int
@@ -26,10 +28,8 @@ class Poll(NamedTuple):
 
 
 class Progress:
-    def __init__(
-        self, position: Position, log: Tensor, tokens_per_step: int, vocab_size: int, write: Callable[[Metrics], None]
-    ) -> None:
-        self.position, self.log, self.tokens_per_step, self.write = position, log, tokens_per_step, write
+    def __init__(self, position: Position, log: Tensor, tokens_per_step: int, vocab_size: int, report: Report) -> None:
+        self.position, self.log, self.tokens_per_step, self.report = position, log, tokens_per_step, report
         self.seconds_per_step: float | None = None
         self.done = position.step  # the steps that are known to have finished
         self._start = time.perf_counter() - position.seconds
@@ -100,7 +100,7 @@ class Progress:
             line |= {
                 f"val_{name}": getattr(score, name) for name in ("loss", "bits_per_byte", "perplexity", "accuracy")
             }
-        self.write(line)
+        self.report(line, self.seconds_per_step and self.tokens_per_step / self.seconds_per_step)
 
 
 def _diverged(step: int, loss: float) -> UserError:

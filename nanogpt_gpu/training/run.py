@@ -8,6 +8,7 @@ from typing import Any
 import nanogpt_gpu as ng
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.training.evaluation import Score
+from nanogpt_gpu.training.notebook import run_html
 from nanogpt_gpu.training.run_folder import Metrics
 
 OVERFITTED = 1.01  # the last held-out loss, over the lowest
@@ -66,6 +67,9 @@ class Run:
                 "so samples may copy that text. More text would help most."
             )
         return lines
+
+    def _repr_html_(self) -> str | None:
+        return run_html(self)
 
     def __repr__(self) -> str:
         stopped = ", stopped early" * bool(self.stopped_by)

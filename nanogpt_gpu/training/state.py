@@ -13,7 +13,7 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import reading
-from nanogpt_gpu.formats.model_file import read_model, read_tensors, save_model, write_tensors
+from nanogpt_gpu.formats.model_file import read_header, read_model, save_model, write_tensors
 from nanogpt_gpu.formats.stored import Stored
 from nanogpt_gpu.training.budget import Budget
 from nanogpt_gpu.training.evaluation import Score
@@ -63,7 +63,7 @@ class State:
 
     @classmethod
     def read(cls, path: Path) -> "State":
-        header = read_tensors(path)[0]
+        header = read_header(path)
         if KEY not in header:
             raise UserError(f"{path} is a model, and not the state of a run. Start from it with --init-from.")
         model, _, optimizer = read_model(path) if "config" in header else (None, {}, {})
@@ -79,7 +79,7 @@ class State:
 
     @staticmethod
     def step_of(path: Path) -> int:
-        return int(read_tensors(path)[0][KEY]["position"]["step"]) if path.exists() else 0
+        return int(read_header(path)[KEY]["position"]["step"]) if path.exists() else 0
 
     def options_with(self, newer: TrainOptions) -> TrainOptions:
         changes = _given(newer)

@@ -1,6 +1,6 @@
 """Memory-bound kernels on large tensors against a plain copy, and the host's time for an eager op.
 
-python benchmarks/kernels.py [auto|portable]
+python benchmarks/bandwidth.py [auto|portable]
 """
 
 import sys
