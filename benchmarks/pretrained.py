@@ -3,7 +3,7 @@
     python benchmarks/pretrained.py [NEW_TOKENS]
 
 The weights are random bf16 and the tokenizer is a stand-in of the real size, so nothing is downloaded.
-Decoding is timed from the prompt's text to the new text, after a first sample has compiled the kernels.
+Decoding is timed from the prompt's text to the new text, after a first sample of the same length.
 Without a GPU, NumPy is timed beside PyTorch on the CPU, in f32.
 """
 
@@ -40,7 +40,7 @@ METHODS = {  # our options, and those of transformers
     "Sampled, top-k 40 and top-p 0.9": (CUTS, {"do_sample": True, **CUTS}),
     "4 beams": ({"beams": 4}, {"do_sample": False, "num_beams": 4}),
 }
-RUNS, PATIENCE = 3, 4.0  # no further run starts after so many seconds
+RUNS, PATIENCE = 3, 2.0  # no further run starts after so many seconds
 LOAD = """
 import sys, time
 start = time.perf_counter()
@@ -79,7 +79,7 @@ def their_text(model: Any, tokenizer: Tokenizer, prompt: str, max_new_tokens: in
 
 
 def tokens_per_second(generate: Callable[..., str], count: int, options: dict[str, Any]) -> float:
-    generate(PROMPT, 4, **options)
+    generate(PROMPT, count, **options)  # in full, since PyTorch may plan its attention for each new length
     return count / seconds(lambda: generate(PROMPT, count, **options))
 
 
@@ -122,7 +122,7 @@ def print_drawing() -> None:
 def main(count: int) -> None:
     transformers.logging.disable_progress_bar()
     with torch.device("cuda" if CUDA else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(SMOLLM2, dtype=torch.bfloat16).eval()
+        model = transformers.LlamaForCausalLM(SMOLLM2).to(torch.bfloat16).eval()
     tokenizer = stand_in_tokenizer(SMOLLM2.vocab_size)
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)

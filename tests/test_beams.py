@@ -9,6 +9,7 @@ from text_models import LETTERS, in_view, log_probabilities, random_language_mod
 import nanogpt_gpu as ng
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.chat import END
+from nanogpt_gpu.formats.saving import export
 from nanogpt_gpu.generation import Sampling
 from nanogpt_gpu.runtime.devices import CPU
 
@@ -55,24 +56,32 @@ def test_what_beams_cannot_give_is_refused(cpu):
         random_language_model().generate(beams=2, max_documents=2)
 
 
-@pytest.mark.peers
-@pytest.mark.parametrize(
-    ("prompt", "beams"),
-    [
-        ("The meaning of life is", 1),
-        ("The meaning of life is", 4),
-        ("Follow me on Twitter for more updates", 3),
-        ("", 2),
-    ],
-)
-def test_distilgpt2_gives_the_texts_of_transformers(prompt, beams):
+def assert_texts_of_transformers(name, prompts, beam_counts, count):
+    """Returns how many of the texts ended before `count` tokens."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name = "distilbert/distilgpt2"
     tokenizer, theirs = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
-    inputs = tokenizer(prompt or tokenizer.bos_token, return_tensors="pt")
-    ids = theirs.generate(**inputs, max_new_tokens=16, do_sample=False, num_beams=beams, num_return_sequences=beams)
-    new = ids[:, inputs.input_ids.shape[1] :]
-    assert "Twitter" not in prompt or (new == tokenizer.eos_token_id).any(), "this case is for texts that end"
-    pieces = ng.load(name, device="cpu").stream(prompt, 16, Sampling(temperature=0, beams=beams), num_samples=beams)
-    assert whole_texts(pieces) == tokenizer.batch_decode(new, skip_special_tokens=True)
+    ours, ended = ng.load(name, device="cpu"), 0
+    for prompt, beams in product(prompts, beam_counts):
+        inputs = tokenizer(prompt or tokenizer.eos_token, return_tensors="pt", return_token_type_ids=False)
+        ids = theirs.generate(
+            **inputs, max_new_tokens=count, do_sample=False, num_beams=beams, num_return_sequences=beams
+        )
+        new = ids[:, inputs.input_ids.shape[1] :]
+        texts = whole_texts(ours.stream(prompt, count, Sampling(temperature=0, beams=beams), num_samples=beams))
+        assert texts == tokenizer.batch_decode(new, skip_special_tokens=True), (prompt, beams)
+        ended += int((new == tokenizer.eos_token_id).any(1).sum())
+    return ended
+
+
+@pytest.mark.peers
+def test_distilgpt2_gives_the_texts_of_transformers():
+    prompts = ["The meaning of life is", "Follow me on Twitter for more updates", ""]
+    assert assert_texts_of_transformers("distilbert/distilgpt2", prompts, [1, 4], 16) > 0
+
+
+@pytest.mark.peers
+def test_texts_that_end_early_are_ranked_and_the_search_stopped_as_in_transformers(tmp_path, cpu):
+    export(random_language_model(CharTokenizer("abcde", [END]), block_size=32), "hf", tmp_path / "hf")
+    prompts = ["", *map("".join, product("abcde", repeat=2))]
+    assert assert_texts_of_transformers(str(tmp_path / "hf"), prompts, [1, 2, 5], 20) > 50

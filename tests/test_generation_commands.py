@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -47,23 +48,17 @@ def model(cpu):
 def command(capsys):
     """Run a command on the saved model, and return its standard output and standard error."""
 
-    def command(name, *options, status=0):
-        actual, (out, err) = main([name, *ON_NUMPY, *options]), capsys.readouterr()
-        assert actual == status, err
+    def command(name, *options):
+        status, (out, err) = main([name, *ON_NUMPY, *options]), capsys.readouterr()
+        assert status == 0, err
         return out, err
 
     return command
 
 
 @pytest.fixture
-def refusal(command):
-    def refusal(*line):
-        out, err = command(*line, status=1)
-        assert out == ""
-        assert re.fullmatch(r"error: .+\n", err)
-        return err
-
-    return refusal
+def refusal(refused):
+    return lambda name, *options: refused(shlex.join([name, *ON_NUMPY, *options]))
 
 
 def sample_process(*options, **environment):

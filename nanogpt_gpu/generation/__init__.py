@@ -134,7 +134,9 @@ class LanguageModel:
             return
         if sampling.beams > 1:
             context = Context(self.gpt, sampling.beams, len(ids) + count)
-            best = beam_search(context, np.array(ids), count, self.tokenizer.vocab_size, self.tokenizer.stop_ids)
+            search = beam_search(context, np.array(ids), count, self.tokenizer.vocab_size, self.tokenizer.stop_ids)
+            for best in search:  # noqa: B007 (the last is the result)
+                yield [""] * len(transcripts)  # nothing is certain yet, but the reader may want to stop
             yield [transcript.add(best[i]) if i < len(best) else "" for i, transcript in enumerate(transcripts)]
         else:
             prompts = np.broadcast_to(ids, (len(transcripts), len(ids)))

@@ -1,6 +1,6 @@
 """Beam search. The device runs the beams as one batch and keeps their caches; the host ranks them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 
 import numpy as np
@@ -16,8 +16,8 @@ BRANCH = Program("generation/branch.wgsl", "octet", {"parents": "scalar", "past"
 
 def beam_search(
     context: Context, prompt: np.ndarray, count: int, vocab_size: int, stop_ids: Collection[int]
-) -> list[list[int]]:
-    """The best continuations of `prompt` (T), best first, by their mean log probability a token.
+) -> Iterator[list[list[int]]]:
+    """After each step, the best continuations of `prompt` (T) so far, best first, by mean log probability a token.
 
     There is a beam for each row of `context`. A continuation ends with a stop id or at `count` tokens. The search
     ends when as many have ended as there are beams, and none that goes on has a better mean than the worst of them.
@@ -32,13 +32,13 @@ def beam_search(
         candidates = totals[:, None] + _log_probabilities(context, logits.numpy()[:, :vocab_size])
         parents, tokens, scores = _best(candidates, beams * (1 + len(stop_ids)))  # enough of them go on
         ends = np.isin(tokens, list(stop_ids)) | (length == count)
-        ended += [
-            (scores[i] / length, [*texts[parents[i]].tolist(), int(tokens[i])]) for i in ends[:beams].nonzero()[0]
-        ]
+        for i in np.flatnonzero(ends[:beams]):
+            ended.append((scores[i] / length, [*texts[parents[i]].tolist(), int(tokens[i])]))
         ended = sorted(ended, key=lambda entry: -entry[0])[:beams]
+        yield [text for _, text in ended]
         going = np.flatnonzero(~ends)[:beams]
         if not len(going) or (len(ended) == beams and scores[going[0]] / length <= ended[-1][0]):
-            break
+            return
 
         rows = _rows_for(parents[going], beams)
         sources, fed, totals = np.arange(beams), np.zeros((beams, 1), int), np.full(beams, -np.inf)
@@ -49,7 +49,6 @@ def beam_search(
             logits = context.fill(context.uploaded(kept))
         else:
             logits = step(fed, sources, np.array(kept.shape[1] - 1))
-    return [text for _, text in ended]
 
 
 def _step(context: Context, tokens: Tensor, parents: Tensor, past_len: Tensor) -> Tensor:
