@@ -67,10 +67,52 @@ def test_rope_rotates_each_pair(rotary_dim, interleaved, packed, device, rng):
     assert relative_error(placed, rotated(x, positions[:, None], rotary_dim, 500, interleaved)) < tolerance
 
 
+def stretch(kind, **settings):
+    return {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 64, **settings}
+
+
+def turns_of(cache, past, time=1):
+    """(time, pairs): what `rope` multiplies each pair by."""
+    ones = ng.tensor(np.tile([1.0, 0.0], (time, cache.rotary_dim // 2)))
+    return ops.rope(ones, cache, ng.tensor(past)).numpy().view(np.complex64)
+
+
+def test_linear_and_dynamic_scaling(device):
+    def turns(positions, theta):
+        return np.exp(1j * np.outer(positions, theta ** -(np.arange(8) / 8)))
+
+    linear, dynamic = (ng.RopeCache(16, 100_000, scaling=stretch(kind)) for kind in ("linear", "dynamic"))
+    assert np.abs(turns_of(linear, 1000, 2) - turns([250, 250.25], 1e4)).max() < F32_OP
+    assert np.abs(turns_of(dynamic, 62, 2) - turns([62, 63], 1e4)).max() < F32_OP
+    for reached in (65, 100_000):
+        expected = turns([reached - 2, reached - 1], 1e4 * (4 * reached / 64 - 3) ** (16 / 14))
+        assert np.abs(turns_of(dynamic, reached - 2, 2) - expected).max() < F32_OP
+
+
+def test_yarn_ramps_by_pair_and_lengthens_the_result(cpu):
+    (turns,) = turns_of(ng.RopeCache(16, 256, scaling=stretch("yarn", beta_fast=2)), 1)
+    assert np.abs(turns) == pytest.approx(0.1 * np.log(4) + 1, rel=F32_OP)
+    # In 64 positions, pair 1.4 would turn twice and pair 2.02 once. So the ramp runs from pair 1 to pair 3.
+    slowing = np.angle(turns) / 1e4 ** -(np.arange(8) / 8)
+    assert slowing == pytest.approx([1, 1, (1 + 1 / 4) / 2, *[1 / 4] * 5], rel=F32_OP)
+
+
+def test_a_rope_parameters_dict_may_hold_theta_nulls_and_keys_that_do_not_scale(cpu):
+    given = {"type": "mrope", "rope_theta": 50, "factor": None, "mrope_section": [1, 1], "mrope_interleaved": True}
+    assert_array_equal(turns_of(ng.RopeCache(4, 9, scaling=given), 3), turns_of(ng.RopeCache(4, 9, 50), 3))
+
+
 def test_rope_refuses_what_it_cannot_rotate(cpu):
     x = ng.tensor(np.ones((1, 1, 2, 4)))
     for mistake, message in [
         (lambda: ng.RopeCache(3, 8), "even"),
+        (lambda: ng.RopeCache(4, 8, scaling=stretch("longrope")), "longrope"),
+        (lambda: ng.RopeCache(4, 8, scaling=stretch("yarn", type="linear")), "Give one"),
+        (lambda: ng.RopeCache(4, 8, 50, stretch("yarn", rope_theta=60)), "Give one"),
+        (lambda: ng.RopeCache(4, 8, scaling=stretch("yarn", beta=3)), "no setting 'beta'"),
+        (lambda: ng.RopeCache(4, 8, scaling=stretch("linear", factor=0)), "positive"),
+        (lambda: ng.RopeCache(4, 8, scaling=stretch("linear", factor=None)), "needs a factor"),
+        (lambda: ng.RopeCache(4, 8, scaling=stretch("llama3", low_freq_factor=4)), "above"),
         (lambda: ops.rope(x, ng.RopeCache(6, 8)), "rotary_dim"),
         (lambda: ops.rope(x, ng.RopeCache(4, 8), past_len=7), "cache of 8"),
         (lambda: ops.rope(x, ng.RopeCache(4, 8), positions=ng.tensor([[0, 8]])), "outside the range"),
@@ -140,6 +182,49 @@ def test_attention_reaches_90_decibels(kv_heads, queries, keys, causal, scale, d
     assert -20 * np.log10(relative_error(y, attended(q, k, v, causal, scale))) >= 90
 
 
+def probabilities_without_scores(heads, queries, keys, **options):
+    q, k = (ng.tensor(np.zeros((1, heads, time, keys))) for time in (queries, keys))
+    return ops.attention(q, k, ng.tensor(np.tile(np.eye(keys), (1, heads, 1, 1))), **options).numpy()[0]
+
+
+@pytest.mark.parametrize(("heads", "exponents"), [(4, [2, 4, 6, 8]), (6, [2, 4, 6, 8, 1, 3])])
+def test_alibi_favours_near_keys(heads, exponents, device):
+    distances = np.abs(np.arange(5, 8)[:, None] - np.arange(8))
+    expected = softmax(-(0.5 ** np.array(exponents))[:, None, None] * distances)
+    assert relative_error(probabilities_without_scores(heads, 3, 8, alibi=True, causal=False), expected) < F32_OP
+
+
+def test_a_window_counts_the_query_itself(cpu):
+    seen = probabilities_without_scores(1, 6, 8, window=4)[0] > 0
+    assert [np.flatnonzero(row).tolist() for row in seen] == [list(range(max(0, t - 3), t + 1)) for t in range(2, 8)]
+    assert np.flatnonzero(probabilities_without_scores(1, 8, 8, window=2, causal=False)[0, 3]).tolist() == [2, 3, 4]
+    with pytest.raises(ng.UserError, match="at least 1"):
+        probabilities_without_scores(1, 8, 8, window=0)
+
+
+def test_a_window_skips_the_tiles_outside_it(gpu, rng):
+    """A NaN in a tile that was multiplied would reach the result, even at a weight of zero."""
+    q, k, v = rng.standard_normal((3, 1, 1, 300, 16))
+    v[..., :8, :] = np.nan
+    inputs = [ng.tensor(x) for x in (q, k, v)]
+    with ng.Tape() as tape:
+        y = ops.attention(*inputs, window=21)
+    for result in (y, *tape.gradient(y, inputs)):
+        assert np.isfinite(result.numpy()[..., 200:, :]).all()
+
+
+def test_bias_gating_scaled_add_and_softcap(cpu, rng):
+    (x, other), (gate, up, down), bias = rng.normal(size=(2, 3, 5)), rng.normal(size=(3, 5, 5)), rng.normal(size=5)
+    t, gates = ng.tensor, x @ gate
+    for actual, expected in [
+        (ops.linear(t(x), t(up), bias=t(bias)), x @ up + bias),
+        (ops.mlp(t(x), t(up), t(down), "silu", gate=t(gate)), (gates / (1 + np.exp(-gates)) * (x @ up)) @ down),
+        (ops.scaled_add(t(x), t(other), 0.3), x + 0.3 * other),
+        (ops.softcap(t(x), 1.5), 1.5 * np.tanh(x / 1.5)),
+    ]:
+        assert relative_error(actual, expected) < F32_OP
+
+
 def test_attention_drops_probabilities_after_the_softmax(device, rng):
     q, k = rng.standard_normal((2, 8, 4, 8, 8))
     v = np.broadcast_to(np.eye(8), q.shape)  # so the result is the probabilities
@@ -192,6 +277,13 @@ def test_dropout_drops_at_its_rate_with_one_mask_on_both_backends(rate, packed, 
 @pytest.mark.parametrize("change", ["seed", "step", "site"])
 def test_dropout_masks_are_independent(change, cpu):
     assert_frequencies((dropped(0.5) == dropped(0.5, **{change: 4})).ravel(), [0.5, 0.5])
+
+
+def test_drop_sequences_keeps_or_drops_each_whole(cpu):
+    y = ops.drop_sequences(ng.tensor(np.ones((2000, 2, 3))), 0.25).numpy().reshape(2000, -1)
+    assert (y == y[:, :1]).all()
+    assert_frequencies(y[:, 0] != 0, [0.25, 0.75])
+    assert y.max() == pytest.approx(1 / 0.75)
 
 
 def test_a_bare_rate_draws_new_masks_that_manual_seed_repeats(device):

@@ -45,7 +45,7 @@ def test_each_matmul_tile(index, gpu, monkeypatch):
     check_case(case("matmul", ops.matmul, x(141, 135), x(135, 137, scale=0.1)), gpu, packed=True)
 
 
-@named(ATTENTION[:2] + ATTENTION[3:4] + ATTENTION[5:6])
+@named(ATTENTION[:2] + ATTENTION[3:4] + ATTENTION[5:6] + ATTENTION[12:13])
 def test_largest_attention_tiles(case, gpu, monkeypatch):
     choose = attention_tiling.choose_tiling
     monkeypatch.setattr(attention_tiling, "choose_tiling", lambda role, _, __, *rest: choose(role, 999, 999, *rest))

@@ -19,7 +19,8 @@ from support import (
 
 import nanogpt_gpu as ng
 from nanogpt_gpu.optim import Optimizer, Schedule, Setting, control, muon
-from nanogpt_gpu.training.step import Recipe, Trainer
+from nanogpt_gpu.training.recipe import Recipe
+from nanogpt_gpu.training.step import Trainer
 from nanogpt_gpu.weights import Weights
 
 rules = pytest.mark.parametrize("rule", ["adamw", "muon"])
@@ -115,14 +116,14 @@ def test_the_loss_scale_doubles_after_calm_steps(device, monkeypatch):
 
 
 def trainer_of(rule):
-    return Trainer(random_model(packed=True), Recipe(rule, 0.01, 0.1, 1.0), BATCH * CONFIG.block_size, seed=0)
+    return Trainer(random_model(packed=True), Recipe(rule, 0.01, 0.1, 1.0), (BATCH, CONFIG.block_size), seed=0)
 
 
 def test_training_recovers_from_a_loss_scale_that_overflows_f16(device):
     trainer = trainer_of("adamw")
     trainer.optimizer.control.loss_scale.assign(2.0**24)
     for t in range(16):
-        trainer.step(random_windows(), t, 1.0)
+        trainer.step(random_windows()[:, :-1], random_windows()[:, 1:], t, 1.0)
     losses, _, scales, skipped = trainer.optimizer.control.log.numpy()[:16].T
     assert (skipped[0], skipped[-1], scales[1]) == (1, 0, 2**23)
     assert losses[-1] < losses[1] == losses[0]
@@ -133,7 +134,7 @@ def test_weights_split_over_several_banks_learn_the_same(rule, gpu, monkeypatch)
     def train():
         trainer = trainer_of(rule)
         for t in range(2):
-            trainer.step(random_windows(t), t, 1.0)
+            trainer.step(random_windows(t)[:, :-1], random_windows(t)[:, 1:], t, 1.0)
         return trainer.model.weights
 
     whole = train()

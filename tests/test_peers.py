@@ -1,10 +1,11 @@
-"""The whole model and AdamW against PyTorch."""
+"""The whole model and AdamW against PyTorch, and the position schemes against transformers."""
 
 import numpy as np
 import pytest
 from support import (
     CONFIG,
     F32_MODEL,
+    F32_OP,
     PACKED_MODEL,
     loss_and_gradients,
     random_model,
@@ -14,6 +15,7 @@ from support import (
 )
 
 import nanogpt_gpu as ng
+from nanogpt_gpu.ops.attention import alibi_slopes
 from nanogpt_gpu.optim import Optimizer, Schedule, Setting
 
 pytestmark = pytest.mark.peers
@@ -95,3 +97,40 @@ def test_twenty_adamw_steps_end_at_the_same_weights(device, torch):
         assert relative_error(actual[name], expected) < F32_MODEL, name
         # The weights move by about a tenth of their size, so the same error is ten times the share of that.
         assert relative_error(actual[name] - start[name], expected - start[name]) < 10 * F32_MODEL, name
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 3.0},
+        {"rope_type": "yarn", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "beta_fast": 3.0, "beta_slow": 0.5, "truncate": False},
+        {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 2.0},
+        {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ],
+    ids=lambda scaling: " ".join(map(str, scaling.values())),
+)
+def test_scaled_rope_matches_transformers(scaling, device, torch, rng):
+    from transformers.models.llama import modeling_llama as llama
+
+    parameters = {**scaling, "rope_theta": 500.0, "original_max_position_embeddings": 64}
+    longest = 64 if scaling["rope_type"] == "dynamic" else 256  # there, it is the trained length
+    config = llama.LlamaConfig(head_dim=32, max_position_embeddings=longest, rope_parameters=dict(parameters))
+    reference, cache = llama.LlamaRotaryEmbedding(config), ng.RopeCache(32, 256, scaling=parameters)
+    for past, time in [(0, 50), (50, 40), (200, 1)]:
+        x = torch.tensor(rng.standard_normal((1, 2, time, 32), np.float32))
+        expected, _ = llama.apply_rotary_pos_emb(x, x, *reference(x, torch.arange(past, past + time)[None]))
+        actual = ng.ops.rope(ng.tensor(x.numpy()), cache, past, interleaved=False)
+        assert relative_error(actual, expected) < F32_OP
+
+
+@pytest.mark.parametrize("heads", [1, 8, 12])
+def test_alibi_slopes_match_bloom(heads, torch):
+    from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+
+    assert (
+        relative_error(alibi_slopes(heads), build_alibi_tensor(torch.ones(1, 2), heads, torch.float32)[:, 0, 1])
+        < F32_OP
+    )
