@@ -1,13 +1,14 @@
 """Elementwise ops that language models use between their products."""
 
+from typing import cast
+
 import numpy as np
 
 from nanogpt_gpu.ops.elementwise_op import Elementwise
 from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.unary import silu
 
-_silu_slope = silu.gradients[0]
-assert isinstance(_silu_slope, Formula)
+_silu_gradient = cast(Formula, silu.gradients[0])
 
 gated_silu = Elementwise(
     "gated_silu",
@@ -15,7 +16,7 @@ gated_silu = Elementwise(
     Formula(
         "gate, x, dy",
         "sigmoid(gate) * (1 + gate * sigmoid(-gate)) * x * dy",
-        lambda gate, x, dy: _silu_slope.numpy(gate, x * dy),
+        lambda gate, x, dy: _silu_gradient.numpy(gate, x * dy),
     ),
     Formula("gate, dy", "gate * sigmoid(gate) * dy", lambda gate, dy: silu.forward.numpy(gate) * dy),
 )

@@ -65,7 +65,8 @@ class Projection:
 
     def __init__(self, op: str, x: Tensor | Normed, layer: Affine, scale: float = 1.0) -> None:
         x = resolve(x, layer)
-        self.norm_eps, self.gain = (float(x.eps), x.gain) if isinstance(x, Normed) else (None, None)
+        self.norm_eps = float(x.eps) if isinstance(x, Normed) else None
+        self.gain = x.gain if isinstance(x, Normed) else None
         self.x = x.x if isinstance(x, Normed) else x
         self.weight, self.bias, low_rank, self.transposed = layer
         self.scales = (float(scale), 1.0)
