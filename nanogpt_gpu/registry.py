@@ -145,9 +145,12 @@ def launch(
     **constants: Any,
 ) -> None:
     """Run `groups` workgroups of `program`. An int in `params` becomes a u32, a float an f32."""
-    gpu = gpu_of(next(x for x in writes.values() if x is not None))
-    inputs = {name: None if x is None else x.data for name, x in reads.items()}
-    outputs = {name: None if x is None else x.data for name, x in writes.items()}
+    inputs: Any = dict(reads)
+    outputs: Any = dict(writes)
+    for storages in (inputs, outputs):
+        for name, x in storages.items():
+            if x is not None:
+                storages[name], gpu = x.data, x.device
     gpu.launch(program, groups, inputs, outputs, params, constants, label, flops)
 
 

@@ -50,13 +50,15 @@ class Tensor:
     """An array on a device. Make one with `ng.tensor`; it changes only through `assign`."""
 
     __slots__ = (
-        *("shape", "dtype", "packed_f16", "device", "data"),
+        *("shape", "ndim", "rows", "width", "dtype", "packed_f16", "device", "data"),
         *("packed_copy", "known_ids", "_whole", "_version", "__weakref__"),
     )
     __array_ufunc__ = None  # so that `array + tensor` comes to __radd__
 
     def __init__(self, shape: Shape, dtype: np.dtype, packed_f16: bool, device: Device, data: Any) -> None:
         self.shape = shape
+        self.ndim = len(shape)
+        self.rows, self.width = (math.prod(shape[:-1]), shape[-1]) if shape else (1, 1)
         self.dtype = dtype
         self.packed_f16 = packed_f16
         self.device = device
@@ -67,20 +69,8 @@ class Tensor:
         self._version = 0
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
     def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    @property
-    def width(self) -> int:
-        return self.shape[-1] if self.shape else 1
+        return self.rows * self.width
 
     @property
     def format(self) -> Format:
@@ -296,8 +286,7 @@ def empty(shape: Shape, device: Device, dtype: np.dtype = F32, packed_f16: bool 
         return Tensor(shape, I32 if dtype == I32 else F64, packed_f16, CPU, None)
     result = Tensor(shape, dtype, packed_f16, device, None)
     if isinstance(device, Gpu):
-        format = result.format
-        result.data = device.allocate(stored_size(shape, device) * STORED_AS[format].itemsize, format)
+        result.data = device.allocate(result.rows * padded(result.width) * (2 if packed_f16 else 4), result.format)
     return result
 
 

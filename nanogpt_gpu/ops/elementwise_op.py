@@ -58,10 +58,15 @@ class Elementwise:
     def __call__(self, *inputs: Operand) -> Tensor:
         if len(inputs) != len(self.inputs):
             raise UserError(f"{self.name} takes ({', '.join(self.inputs)}), and got {len(inputs)} arguments.")
-        first = next((x for x in inputs if isinstance(x, Tensor)), None)
-        if first is None or len(inputs) == 1:
-            require_floats(self.name, first if first is not None else np.asarray(inputs[0]))  # type: ignore[arg-type]
-        assert first is not None
+        for first in inputs:
+            if isinstance(first, Tensor):
+                break
+        else:
+            raise UserError(
+                f"{self.name} takes tensors, not {type(inputs[0]).__name__}. Make one with `ng.tensor(...)`."
+            )
+        if len(inputs) == 1:
+            require_floats(self.name, first)
         operands = [x if isinstance(x, (Tensor, int, float)) else tensor(x, device=first.device) for x in inputs]
         shape, packed, whole = first.shape, False, self.keeps_integers
         for x in operands:
