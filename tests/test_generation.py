@@ -143,6 +143,15 @@ def test_text_that_shares_a_token_with_a_character_cut_short_is_kept(cpu):
     assert scripted(tokenizer, ids).generate("a", 1) == " "
 
 
+def test_invalid_fallback_bytes_repeat_no_text(cpu):
+    from tokenizers import Tokenizer, decoders, models
+
+    vocabulary = {token: i for i, token in enumerate([">", "<0x41>", "<0xB8>", "<0xC3>", "<0x42>", "word"])}
+    library = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    library.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert scripted(LibraryTokenizer(library.to_str()), range(6)).generate(">", 5) == "A\ufffdword"
+
+
 def sentence_pieces():
     """Like Llama's: a bos before each text, and spaces that are part of the next word, but for the first."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors

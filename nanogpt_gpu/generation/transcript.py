@@ -33,14 +33,16 @@ class Transcript:
         """The text that was held back with a character that is now cut short, less that character."""
         if self.has_ended:
             return ""
-        text = self._show(self._tokenizer.decode(self._ids)[self._shown :].rstrip("\N{REPLACEMENT CHARACTER}"))
+        whole, shown = self._tokenizer.decode(self._ids).rstrip("\N{REPLACEMENT CHARACTER}"), "".join(self._shown)
+        text = self._show(whole[len(shown) :]) if whole.startswith(shown) else ""  # invalid bytes may part the two
         self._gap = BETWEEN_DOCUMENTS if self._shown else self._gap
         self._documents_left -= 1
         self._start_document()
         return text
 
     def _start_document(self) -> None:
-        self._stream, self._shown = self._tokenizer.stream(), 0
+        self._stream = self._tokenizer.stream()
+        self._shown: list[str] = []
         self._ids: list[int] = []
 
     def _spell(self, ids: list[int]) -> str:
@@ -51,6 +53,6 @@ class Transcript:
 
     def _show(self, text: str) -> str:
         if text:
-            self._shown += len(text)
+            self._shown.append(text)
             text, self._gap = self._gap + text, ""
         return text
