@@ -6,15 +6,19 @@ python benchmarks/tokenizing.py [--megabytes 1000] [--tokenizer bpe|char|PATH] [
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from nanogpt_gpu.data.batches import training_batches
-from nanogpt_gpu.data.corpus import Source, read, tokenize
-from nanogpt_gpu.data.split import in_order
+from nanogpt_gpu.data.corpus import Source, bpe_sample, read, tokenize
+from nanogpt_gpu.data.split import in_order, split
 from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
+
+T = TypeVar("T")
 
 LIBRARY_SAMPLE = 100_000_000  # characters
 PIECES_AT_ONCE = 256
@@ -57,25 +61,29 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="bpe")
     parser.add_argument("--seed-text", nargs="*", default=[], help="default: the documentation inside Python")
     options = parser.parse_args()
-    kind = options.tokenizer if options.tokenizer in ("char", "bpe") else Path(options.tokenizer)
+    rows: dict[str, float] = {}
+
+    def timed(step: str, work: Callable[[], T]) -> T:
+        start = time.perf_counter()
+        result = work()
+        rows[step] = time.perf_counter() - start
+        return result
 
     with tempfile.TemporaryDirectory() as folder:
         write_text(path := Path(folder) / "text.txt", options.megabytes, read(options.seed_text))
-        start = time.perf_counter()
-        source = read([path])
-        reading = time.perf_counter() - start
-
-    start = time.perf_counter()
-    corpus = tokenize(source, None, kind)
-    tokenizing = time.perf_counter() - start
+        source = timed("Reading", lambda: read([path]))
+    if options.tokenizer == "bpe":
+        tokenizer = timed("Learning a vocabulary", lambda: LibraryTokenizer.train(bpe_sample(split(source)[0]), 4096))
+    else:
+        tokenizer = "char" if options.tokenizer == "char" else Path(options.tokenizer)
+    corpus = timed("Tokenizing", lambda: tokenize(source, None, tokenizer))
     for _ in islice(training_batches(corpus.training, 64, 1024, seed=0), 2000):  # these touch pages all over the file
         pass
 
-    print(f"{corpus.description}\n\n| Step | Seconds | MB/s |\n| --- | ---: | ---: |")
-    rows = {"Reading": reading, "Making the tokenizer and tokenizing": tokenizing}
     peak = peak_memory()
     if isinstance(corpus.tokenizer, LibraryTokenizer):
-        rows["The library's encoding alone, from a sample"] = source.bytes / library_speed(source, corpus.tokenizer)
+        rows["The library alone, scaled from a sample"] = source.bytes / library_speed(source, corpus.tokenizer)
+    print(f"{corpus.description}\n\n| Step | Seconds | MB/s |\n| --- | ---: | ---: |")
     for step, seconds in rows.items():
         print(f"| {step} | {seconds:.1f} | {source.bytes / seconds / 1e6:.1f} |")
     print(f"\nPeak resident memory, with 2,000 batches drawn: {peak}")

@@ -89,8 +89,8 @@ def test_documents_of_any_sizes_hold_out_about_a_tenth_and_lose_nothing(lengths)
     corpus = tokenize(source_of(*texts), None, "char")
     training, held_out = (spelt(tokens).replace(END, "") for tokens in (corpus.training, corpus.held_out))
     assert Counter(training + held_out) == Counter("".join(texts))
-    # A document that is held out whole is at most 5%, and the nearer end is taken. A cut rounds to a character.
-    assert abs(len(held_out) - 0.1 * sum(lengths)) <= 0.025 * sum(lengths) + len(lengths)
+    # A document that is held out whole is at most 10%, and the nearer end is taken. A cut rounds to a character.
+    assert abs(len(held_out) - 0.1 * sum(lengths)) <= 0.05 * sum(lengths) + len(lengths)
 
 
 def test_held_out_data_is_covered_by_the_characters_and_not_seen_by_bpe():
@@ -204,6 +204,14 @@ def test_a_model_without_a_chat_format_gains_a_plain_one():
     assert spelt(letters.held_out) == "Who?\nMe.\n"
     assert letters.tokenizer.decode(letters.held_out.ids[letters.held_out.counted]) == "Me.\n"
     assert not letters.tokenizer.has_chat and "`chat` will not work" in letters.notes[0]
+
+
+@pytest.mark.parametrize("kind", ["char", "bpe"])
+def test_a_tokenizer_for_the_browser_frames_documents_and_conversations_its_way(kind):
+    assert spelt(tokenize(source_of(*["ab"] * 10), None, kind, genai=True).held_out) == "<bos>ab<eos>"
+    held_out = tokenize(source_of(*[["a", "b"]] * 10), None, kind, genai=True).held_out
+    assert spelt(held_out) == "<bos><|user_start|>a<|user_end|><|assistant_start|>b<|assistant_end|><eos>"
+    assert held_out.tokenizer.decode(held_out.ids[held_out.counted]) == "b<|assistant_end|><eos>"
 
 
 def test_text_among_conversations_counts_whole():

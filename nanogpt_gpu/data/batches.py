@@ -5,7 +5,6 @@ from itertools import count
 
 import numpy as np
 
-from nanogpt_gpu.data import reader
 from nanogpt_gpu.data.tokens import Tokens, Turns
 
 IGNORED = -1  # a target that does not count
@@ -18,8 +17,6 @@ def training_batches(
 
     A text is cut at a new offset for each pass. Conversations are cut where they start.
     """
-    if isinstance(tokens, np.ndarray):  # OLD
-        yield from reader.training_batches(tokens, batch_size, block_size, seed)  # OLD
     fixed = None if tokens.turns is None else _conversation_windows(tokens.turns, block_size)[0]
     # Every pass has as many windows, so that any step's place can be worked out.
     windows = max(1, len(tokens) // block_size - 1) if fixed is None else len(fixed)
@@ -42,9 +39,6 @@ def scoring_batches(
 
     A text is cut into consecutive windows. Past `most_tokens`, the windows are an evenly spaced sample.
     """
-    if isinstance(tokens, np.ndarray):  # OLD
-        yield from reader.scoring_batches(tokens, batch_size, block_size, most_tokens)  # OLD
-        return  # OLD
     if tokens.turns is None:
         starts = np.arange(0, len(tokens) - 1, block_size)
         windows = np.stack([starts, starts + 1, starts + 1 + block_size])

@@ -1,11 +1,13 @@
 """From what was read to the tokens that are trained on and scored."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from nanogpt_gpu.data.baseline import letter_count_bits_per_byte
+from nanogpt_gpu.data.progress import progress_bar
 from nanogpt_gpu.data.readers import read
 from nanogpt_gpu.data.readers.prepared import as_text, same_vocabulary, with_tokenizer
 from nanogpt_gpu.data.source import Source
@@ -13,6 +15,7 @@ from nanogpt_gpu.data.split import Part, apart_from, in_order, split, training_l
 from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.chat import BARE_TEMPLATE, CHAT_TOKENS, END
+from nanogpt_gpu.data.tokenizers.genai import GenaiTokenizer
 from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
 from nanogpt_gpu.data.tokenizing import tokenize_part
 from nanogpt_gpu.data.tokens import Tokens
@@ -21,7 +24,7 @@ from nanogpt_gpu.errors import UserError
 
 __all__ = ["Corpus", "Source", "Tokens", "read", "tokenize", "tokenize_all"]
 
-BPE_SAMPLE = 20_000_000  # bytes, about, that BPE is trained on at most
+BPE_SAMPLE = 10_000_000  # bytes, about, that BPE is trained on at most
 BPE_VOCAB_SIZE = 4096
 RARE_SHARE = 0.001  # of a training text, that may be left out because the tokenizer does not know it
 
@@ -44,8 +47,13 @@ def tokenize(
     held_out: Source | None,
     tokenizer: Tokenizer | Literal["char", "bpe"] | Path,
     vocab_size: int | None = None,
+    *,
+    genai: bool = False,
 ) -> Corpus:
-    """Split `source`, unless `held_out` is given, and tokenize both parts."""
+    """Split `source`, unless `held_out` is given, and tokenize both parts.
+
+    With `genai`, a new tokenizer is of the kind that @genai-fi/nanogpt reads.
+    """
     if isinstance(tokenizer, Path):
         tokenizer = LibraryTokenizer.from_folder(tokenizer)
     if vocab_size is not None and tokenizer != "bpe":
@@ -68,11 +76,12 @@ def tokenize(
     if isinstance(tokenizer, Tokenizer):
         left_out = _rare_unknowns(sources, tokenizer, notes)
     else:
-        tokenizer = _new_tokenizer(tokenizer, sources, parts[0], vocab_size or BPE_VOCAB_SIZE)
+        tokenizer = _new_tokenizer(tokenizer, sources, parts[0], vocab_size or BPE_VOCAB_SIZE, genai)
     used = _able_to_read(sources, tokenizer)
     if used is not tokenizer and tokenizer.plain_template:
         tokenizer = used
-        notes.append("The tokenizer has no chat format, so turns are written as `User: ...` and `Assistant: ...`.")
+        if not isinstance(tokenizer, GenaiTokenizer):  # which always has the browser's markers
+            notes.append("The tokenizer has no chat format, so turns start with `User:` and `Assistant:`.")
     elif used is not tokenizer:
         notes.append("The tokenizer cannot mark turns, so each is a line of text, and `chat` will not work.")
     training, scored = (tokenize_part(part, used, left_out) for part in parts)
@@ -99,16 +108,26 @@ def tokenize_all(source: Source, tokenizer: Tokenizer) -> Tokens:
     return tokens
 
 
-def _new_tokenizer(kind: str, sources: list[Source], training: Part, vocab_size: int) -> Tokenizer:
-    special_tokens: tuple[str, ...] = ()
-    if any(source.has_conversations for source in sources):
-        special_tokens = CHAT_TOKENS
-    elif training.source.documents > 1:
-        special_tokens = (END,)
+def bpe_sample(training: Part) -> Iterator[str]:
+    """What BPE is trained on. The library counts its words as they come, which is most of its work."""
+    characters = min(training.characters, BPE_SAMPLE * training.source.characters // training.source.bytes)
+    with progress_bar("Learning a vocabulary", characters, "characters") as bar:
+        for text in training.sample(characters):
+            bar.update(min(len(text), characters - bar.n))
+            yield text
+
+
+def _new_tokenizer(kind: str, sources: list[Source], training: Part, vocab_size: int, genai: bool) -> Tokenizer:
+    characters = "".join(character for source in sources for character in source.alphabet)
+    conversational = any(source.has_conversations for source in sources)
+    if genai and kind == "bpe":
+        return GenaiTokenizer.fit_bpe(bpe_sample(training), vocab_size, characters, conversational)
+    if genai:
+        return GenaiTokenizer.fit(characters, conversational)
+    special_tokens = CHAT_TOKENS if conversational else (END,) if training.source.documents > 1 else ()
     if kind == "bpe":
-        characters = BPE_SAMPLE * training.source.characters // training.source.bytes
-        return LibraryTokenizer.train(training.sample(characters), vocab_size, special_tokens)
-    return CharTokenizer.fit("".join("".join(source.alphabet) for source in sources), special_tokens)
+        return LibraryTokenizer.train(bpe_sample(training), vocab_size, special_tokens)
+    return CharTokenizer.fit(characters, special_tokens)
 
 
 def _able_to_read(sources: list[Source], tokenizer: Tokenizer) -> Tokenizer:

@@ -8,7 +8,6 @@ import numpy as np
 from nanogpt_gpu.data.source import Messages, Source
 
 HELD_OUT_SHARE = 0.1
-LARGE_SHARE = 0.05  # of all the text. Holding out such a document whole would miss the share by far.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +58,9 @@ def apart_from(source: Source, held_out: Source) -> Part:
 
 
 def split(source: Source) -> tuple[Part, Part]:
-    """Hold out the end of each large text, and whole documents from among the rest."""
+    """Hold out whole documents, but of a text that is larger than the whole held-out part, its end."""
     order, lengths = _shuffled(source), source.lengths
-    is_large = ((lengths > LARGE_SHARE * source.characters) & (lengths > 1) & ~source.is_conversation)[order]
+    is_large = ((lengths > HELD_OUT_SHARE * source.characters) & (lengths > 1) & ~source.is_conversation)[order]
     cuts = {int(large): training_length(lengths[large]) for large in order[is_large]}
 
     small = np.flatnonzero(~is_large)

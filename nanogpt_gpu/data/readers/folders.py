@@ -60,7 +60,7 @@ def matches(pattern: Path, skip: Skip) -> Iterator[Path]:
         else:
             if path.is_dir():
                 yield from files_under(path, skip)
-            elif reason := pattern.name.endswith("*") and reason_to_skip(path.name):
+            elif pattern.name.endswith("*") and (reason := reason_to_skip(path.name)):
                 skip(reason, str(path))
             else:
                 yield path
