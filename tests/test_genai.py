@@ -168,6 +168,12 @@ def test_f16_weights_other_members_and_an_untrained_adapter_are_taken(path):
     assert (list(read(path).adapters), read(path).attached) == (["play"], None)
 
 
+def test_an_unpacked_zip_is_the_same_model(path, tmp_path):
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(tmp_path / "unpacked")
+    assert np.array_equal(logits(read(tmp_path / "unpacked")), logits(read(path)))
+
+
 def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1

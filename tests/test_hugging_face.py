@@ -181,6 +181,8 @@ BAD_FOLDERS = {
     "remote code": (edit_config(auto_map={"AutoModel": "evil.Model"}), "never run"),
     "quantized": (edit_config(quantization_config={"bits": 4}), "unquantized"),
     "scaling": (edit_config(rope_scaling={"type": "longrope", "factor": 2}), "longrope"),
+    "RoPE field": (edit_config(rope_parameters={"rope_type": "default", "alpha": 9}), "'alpha'"),
+    "escape sequence": (edit_config(**{"\x1b[2J": 1}), r"\\x1b\[2J"),
     "two scalings": (edit_config(rope_scaling=LINEAR, rope_parameters=YARN), "different scalings"),
     "layer type": (
         edit_config(**WINDOWED, architectures=None, layer_types=["linear_attention"] * 2),
@@ -189,6 +191,7 @@ BAD_FOLDERS = {
     "many layers": (edit_config(num_hidden_layers=10**9), "limit"),
     "long context": (edit_config(max_position_embeddings=10**12), "limit"),
     "huge": (edit_config(vocab_size=10**11), "claims"),
+    "many heads": (edit_config(num_attention_heads=10**11), "claims"),
     "shape": (edit_config(intermediate_size=63), "has shape"),
     "no size": (edit_config(hidden_size=None), "hidden_size' is missing"),
     "wrong type": (edit_config(rope_parameters=7), "damaged"),

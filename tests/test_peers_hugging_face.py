@@ -1,6 +1,7 @@
 """Checkpoints in and out, against transformers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from format_support import EXPORTS, IDS, TEXT, TURNS, YARN, logits, stored_model
 from support import F32_MODEL, relative_error
 
 import nanogpt_gpu as ng
+from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
 from nanogpt_gpu.formats.hugging_face.hub import fetch
 from nanogpt_gpu.formats.hugging_face.writer import write_folder
 
@@ -135,6 +137,18 @@ def test_each_tokenizer_gives_our_ids_and_conversations_there(kind, tmp_path):
     for turns, open_answer in ((TURNS, False), (TURNS[:2], True)):
         ids = theirs.apply_chat_template(turns, add_generation_prompt=open_answer).input_ids
         assert ids == ours.encode_conversation(turns, open_answer=open_answer)[0]
+
+
+def test_only_a_model_with_qwens_tokenizer_becomes_a_qwen2(tmp_path):
+    from transformers import Qwen2Tokenizer
+
+    ours = stored_model("llama", "bpe", bias="qkv")
+    bpe = json.loads(ours.tokenizer.tokenizer_json)["model"]
+    Qwen2Tokenizer(bpe["vocab"], list(map(tuple, bpe["merges"]))).save_pretrained(tmp_path)
+    for name, stored in (("llama", ours), ("qwen2", replace(ours, tokenizer=LibraryTokenizer.from_folder(tmp_path)))):
+        write_folder(stored, tmp_path / name)
+        assert their_model(tmp_path / name).config.model_type == name
+        assert their_tokenizer(tmp_path / name)(TEXT).input_ids == stored.tokenizer.encode(TEXT)
 
 
 def test_an_unknown_character_is_not_dropped_there(tmp_path):

@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from nanogpt_gpu.data.wording import printable
 from nanogpt_gpu.errors import UserError
 
 LARGEST_JSON = 2**26  # bytes. A tokenizer with 250,000 tokens has half of this
@@ -29,9 +30,9 @@ def reading(source: object) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{source} cannot be loaded. {error}") from None
+        problem = f"cannot be loaded. {error}"
     except Damaged as error:
-        raise UserError(f"{source} is damaged: {error}. Copy or download it again.") from None
+        problem = f"is damaged: {error}. Copy or download it again."
     except (
         SafetensorError,
         ArithmeticError,
@@ -42,7 +43,10 @@ def reading(source: object) -> Iterator[None]:
         ValueError,
     ) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"{source} is damaged, or is not a model file ({cause}). Copy or download it again.") from None
+        problem = f"is damaged, or is not a model file ({cause}). Copy or download it again."
+    else:
+        return
+    raise UserError(printable(f"{source} {problem}")) from None  # it may quote the file
 
 
 def refuse_if_larger(name: str, size: int, limit: int) -> None:

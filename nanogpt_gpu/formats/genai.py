@@ -3,7 +3,9 @@
 import json
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +46,26 @@ def read_zip(path: Path) -> Stored:
     with reading(path):
         try:
             with zipfile.ZipFile(path) as archive:
-                return _read(archive).checked()
+                return _read(archive.namelist(), partial(_member, archive))
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
             raise Damaged(f"it is not a whole zip ({error})") from None
 
 
-def _read(archive: zipfile.ZipFile) -> Stored:
-    members = archive.namelist()
+def read_unpacked(folder: Path) -> Stored:
+    """Some browsers unpack a zip as they download it."""
+
+    def member(name: str, limit: int) -> bytes:
+        refuse_if_larger(name, (folder / name).stat().st_size, limit)
+        return (folder / name).read_bytes()
+
+    with reading(folder):
+        return _read([path.name for path in folder.iterdir()], member)
+
+
+def _read(members: list[str], member: Callable[[str, int], bytes]) -> Stored:
     if "manifest.json" in members:
         raise UserError(f"Its manifest.json marks an older format. Open it in {APPLICATION} and save it again.")
-    meta = json.loads(_member(archive, META)) if META in members else {}
+    meta = json.loads(member(META, LARGEST_JSON)) if META in members else {}
     if meta.get("reference"):
         raise UserError(
             f"It holds only changes to its reference, {meta['reference']!r:.200}, which is not fetched. "
@@ -61,12 +73,14 @@ def _read(archive: zipfile.ZipFile) -> Stored:
         )
     if meta.get("version", VERSION) > VERSION:
         raise UserError(f"It has version {meta['version']}, and this release reads {VERSION}. Upgrade nanogpt-gpu.")
-    fields = json.loads(_member(archive, CONFIG))
+    if missing := [name for name in (CONFIG, TOKENIZER, WEIGHTS) if name not in members]:
+        raise UserError(f"It has no {missing[0]}, so it is not a model of {APPLICATION}.")
+    fields = json.loads(member(CONFIG, LARGEST_JSON))
     config = _read_config(fields)
-    spelt = json.loads(_member(archive, TOKENIZER))
+    spelt = json.loads(member(TOKENIZER, LARGEST_JSON))
     tokenizer = GenaiTokenizer(spelt.get("type", "char"), spelt["vocab"], spelt.get("merges") or (), meta.get("mode"))
 
-    tensors = safetensors.numpy.load(_member(archive, WEIGHTS, LARGEST_WEIGHTS))
+    tensors = safetensors.numpy.load(member(WEIGHTS, LARGEST_WEIGHTS))
     tensors = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
     weights = {name: tensors.pop(_their(name)) for name in config.weight_shapes()}
     adapters = {}
@@ -79,12 +93,10 @@ def _read(archive: zipfile.ZipFile) -> Stored:
         raise UserError(f"It has a weight {min(tensors)}, which its config does not account for.")
     attached = fields.get("loraName")
     untrained = attached in (fields.get("loraConfig") or {}) and attached not in adapters
-    return Stored(config, tokenizer, weights, adapters, None if untrained else attached)
+    return Stored(config, tokenizer, weights, adapters, None if untrained else attached).checked()
 
 
-def _member(archive: zipfile.ZipFile, name: str, limit: int = LARGEST_JSON) -> bytes:
-    if name not in archive.namelist():
-        raise UserError(f"It has no {name}, so it is not a model of {APPLICATION}.")
+def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
     entry = archive.getinfo(name)
     # Python's other decompressors take no bound on their output.
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or entry.flag_bits & 1:

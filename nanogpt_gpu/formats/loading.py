@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.formats.genai import read_zip
+from nanogpt_gpu.formats import genai
 from nanogpt_gpu.formats.hugging_face.hub import fetch
 from nanogpt_gpu.formats.hugging_face.reader import CONFIG, read_folder
 from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, is_model_file, read_model
@@ -42,7 +42,9 @@ def load(
 def read(model: str | Path | None) -> Stored:
     path = newest_run() if model is None else user_path(model, "MODEL")
     if path.is_file():
-        return read_zip(path) if _is_zip(path) else read_model(path)[0]
+        return genai.read_zip(path) if _is_zip(path) else read_model(path)[0]
+    if (path / genai.TOKENIZER).is_file():
+        return genai.read_unpacked(path)
     if (path / CONFIG).is_file() and not is_model_file(path / MODEL_FILE):
         return read_folder(path, path)
     if (path / MODEL_FILE).is_file():

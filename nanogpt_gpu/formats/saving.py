@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import Damaged, refuse_if_taken
 from nanogpt_gpu.formats.genai import write_zip
@@ -51,6 +52,8 @@ def _stored(model: LanguageModel) -> Stored:
         raise UserError(
             f"Give a model with its tokenizer, such as run.model or what ng.load returns, not a {type(model).__name__}."
         )
+    if type(model.gpt.config) is not GPTConfig:
+        raise UserError("A model file holds only the fields of GPTConfig. Keep other settings in your subclass of GPT.")
     try:
         return Stored.of(model).checked()
     except Damaged as error:

@@ -19,7 +19,7 @@ from nanogpt_gpu.tensors import Shape
 Arrays = Mapping[str, np.ndarray]
 
 # A file's size bounds its weights, but not these two, which cost time and memory before any weight is looked at.
-LONGEST_CONTEXT = 2**21
+LONGEST_CONTEXT = 2**20
 MOST_LAYERS = 2**12
 
 

@@ -140,7 +140,7 @@ SETTLED = {
 # Globs over the fields that cannot change a logit: they record where a model came from, or are settings for
 # training, for sampling, for other heads, or for how transformers orders its arithmetic.
 WITHOUT_EFFECT = """
-    _* *_version *_token_id dtype torch_dtype tokenizer_class transformers.js_config is_llama_config unsloth_*
+    _* *_version *_token_id* dtype torch_dtype tokenizer_class transformers.js_config is_llama_config unsloth_*
     initializer_range embd_pdrop gradient_checkpointing pretraining_tp n_ctx n_special predict_special_tokens
     do_sample temperature top_k top_p typical_p *_penalty max_length min_length num_beam* num_return_sequences
     early_stopping *no_repeat_ngram_size *suppress_tokens remove_invalid_values task_specific_params

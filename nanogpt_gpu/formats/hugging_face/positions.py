@@ -6,7 +6,7 @@ from typing import Any
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.hugging_face.families import Family
-from nanogpt_gpu.ops.rope_cache import DEFAULT_THETA, TRAINED_LENGTH, checked_scaling
+from nanogpt_gpu.ops.rope_cache import DEFAULT_THETA, OTHER_KEYS, TRAINED_LENGTH, checked_scaling
 
 Fields = dict[str, Any]
 
@@ -63,6 +63,8 @@ def read_rope(rest: Fields, config: GPTConfig) -> tuple[Fields, int]:
         if len(stated) == 2 and stated[0] != stated[1]:
             raise UserError("Its rope_scaling and rope_parameters give different scalings. Keep one.")
         scaling = stated[0] if stated else None
+    if not scaling and (unknown := given.keys() - {*OTHER_KEYS, "factor", TRAINED_LENGTH}):
+        raise UserError(f"Its RoPE settings have {min(unknown)!r}, which is not implemented.")
     if halved % 2:
         raise UserError(f"Its heads would rotate {halved} features, and RoPE takes an even number.")
     fields = {"rope_theta": theta, "rotary_share": share, "rope_scaling": scaling}

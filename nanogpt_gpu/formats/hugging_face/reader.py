@@ -1,5 +1,6 @@
 """A Hugging Face folder to a model."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import LARGEST_JSON, Damaged, read_json, reading, refuse_if_larger
@@ -32,9 +34,10 @@ def read_folder(folder: Path, name: object) -> Stored:
         described = read_config(read_json(folder / CONFIG))
         files = [stack.enter_context(safe_open(_existing(folder / shard), "numpy")) for shard in weight_files(folder)]
         tensors = _Tensors(files, described.family.body)
+        tensors.check_size(described.config)
         described = _with_true_head(described, tensors)
         config, places = described.config, layout(described)
-        tensors.check([part.name for parts in places.values() for part in parts], described)
+        tensors.check_names([part.name for parts in places.values() for part in parts])
         shapes = config.weight_shapes()
 
         def convert(weight: str, parts: list[Part]) -> np.ndarray:
@@ -94,16 +97,17 @@ class _Tensors:
         file, key = self.places[name]
         return np.asarray(file.get_tensor(key))
 
-    def check(self, names: list[str], described: Described) -> None:
-        """Before any memory is taken on the config's word."""
+    def check_size(self, config: GPTConfig) -> None:
+        """Before any memory is taken on the config's word. A smaller difference is found later, and named."""
+        held = sum(math.prod(file.get_slice(key).get_shape()) for file, key in self.places.values())
+        if (claimed := sum(map(math.prod, config.weight_shapes().values()))) > 2 * held:
+            raise Damaged(f"its config claims {claimed:,} parameters, and it holds {held:,}")
+
+    def check_names(self, names: list[str]) -> None:
         if missing := [name for name in names if name not in self.places]:
             raise Damaged(f"the weight {missing[0]} is missing")
         if extra := self.places.keys() - set(names):
-            raise UserError(f"It has a weight {min(extra)}, which is not implemented for {described.family.title}.")
-        held = sum(np.prod(file.get_slice(key).get_shape(), dtype=float) for file, key in self.places.values())
-        claimed = sum(np.prod(shape, dtype=float) for shape in described.config.weight_shapes().values())
-        if claimed > 2 * held:  # a smaller difference is reported with the weight's name
-            raise Damaged(f"its config claims {claimed:,.0f} parameters, and it holds {held:,.0f}")
+            raise UserError(f"It has a weight {min(extra)}, which its config does not account for.")
 
 
 def _with_true_head(described: Described, tensors: _Tensors) -> Described:
