@@ -121,6 +121,7 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
     )
     if options.time_limit:
         most_scored = min(most_scored, max(2**12, steps * per_step // 8))
+    most_scored = min(most_scored, len(corpus.held_out))
     evaluations = min(max(round(passes), 2), 4 + steps // 1000, 10, max(1, steps // (20 if passes > 4 else 100)))
     return Plan(
         config, recipe, _lora(options), batch_size, options.gradient_accumulation_steps, block_size, steps, most_steps,

@@ -30,12 +30,13 @@ class Display:
             self.live.close()
 
     def advance(self, steps: int) -> None:
+        if self.live:
+            self.live.steps = steps
         self.bar.total = steps
         self.bar.update()
 
     def show(self, metrics: list[Metrics], tokens_per_second: float | None) -> None:
         if self.live:
-            self.live.steps = self.bar.total
             self.live.update(metrics)
         line = metrics[-1]
         if "val_loss" in line:

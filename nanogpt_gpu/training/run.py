@@ -11,6 +11,7 @@ from nanogpt_gpu.training.evaluation import Score
 from nanogpt_gpu.training.notebook import run_html
 from nanogpt_gpu.training.run_folder import Metrics
 
+USELESS = 0.98  # the bits per byte, over the baseline's
 OVERFITTED = 1.01  # the last held-out loss, over the lowest
 MEMORISED = 0.7  # the training loss, over the held-out one
 
@@ -52,7 +53,7 @@ class Run:
             lines.append(f"In fine-tuning it {change} from {self.initial_score.loss:.4f}.")
         if self.stopped_by:
             return lines
-        if score.bits_per_byte >= self.baseline_bits_per_byte:
+        if score.bits_per_byte >= USELESS * self.baseline_bits_per_byte:
             lines.append("So the model has learnt nothing that carries over. It needs more steps, or more text.")
         if last.get("val_loss", -math.inf) > OVERFITTED * score.loss and last["train_loss"] < score.loss:
             lines.append(
