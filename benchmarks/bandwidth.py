@@ -56,18 +56,7 @@ def bandwidth(gpu: Gpu) -> None:
         print(f"| {name} | {speed / 1e12:.2f} | {speed / speeds['copy, f32']:.0%} |")
 
 
-def eager_overhead() -> None:
-    x = ng.tensor(np.ones((32, 32)))
-    for name, op in {"x + x": lambda: x + x, "rms_norm(x)": lambda: ops.rms_norm(x), "x @ x": lambda: x @ x}.items():
-        op().numpy()
-        start = time.perf_counter()
-        for _ in range(2000):
-            op()
-        print(f"Eager `{name}`: {(time.perf_counter() - start) / 2000 * 1e6:.0f} us on the host")
-
-
 if __name__ == "__main__":
     device = ng.set_device("gpu", *sys.argv[1:])
     print(device)
     bandwidth(device)
-    eager_overhead()

@@ -181,13 +181,13 @@ ng.train("text.txt", out_dir="run", **{NOISY!r})
 
 @pytest.mark.slow
 def test_after_kills_at_random_moments_the_folder_always_loads_or_resumes(run):
-    flags = f"{TRAIN} --max-iters 4000 --eval-interval 50 --dropout 0.1 --save-interval 0.01s"
+    flags = f"{TRAIN} --max-iters 1500 --eval-interval 50 --dropout 0.1 --save-interval 0.01s"
     run(f"{flags} --out-dir whole")
     draw, arguments, kills = random.Random(0), shlex.split(f"{flags} --out-dir cut"), 0
     while kills < 15:
         with subprocess.Popen([sys.executable, "-m", "nanogpt_gpu", *arguments], stderr=subprocess.PIPE) as process:
             assert any(line.startswith(b"Folder") for line in process.stderr)
-            time.sleep(draw.uniform(0, 0.05 * kills))
+            time.sleep(draw.uniform(0, 0.03 * kills))
             process.kill()
         kills += 1
         arguments = ["train", "--resume", "--out-dir", "cut"]

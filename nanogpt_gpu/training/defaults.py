@@ -59,6 +59,10 @@ WARMUP_STEPS = {"muon": 10, "adamw": 100}
 LEAST_TEXT_FOR_BPE = 4_000_000  # characters
 
 
+def is_for_browser(options: TrainOptions) -> bool:
+    return options.arch in ("genai-v1", "genai-v2")
+
+
 def choose_tokenizer(options: TrainOptions, source: Source, budget: Budget) -> tuple[TokenizerChoice, int | None]:
     """The tokenizer, and the vocabulary that it has if it is bpe."""
     kind = options.tokenizer and options.tokenizer.lower()
@@ -69,6 +73,9 @@ def choose_tokenizer(options: TrainOptions, source: Source, budget: Budget) -> t
     if source.tokenizer and kind is None and not options.vocab_size:
         return source.tokenizer, None
     wants_bpe = options.vocab_size or source.characters >= LEAST_TEXT_FOR_BPE
+    wants_bpe = wants_bpe or (
+        is_for_browser(options) and max(source.alphabet, default="") > "\uffff"
+    )  # two units there
     if kind == "char" or (kind is None and not wants_bpe):
         return "char", None
     # Each token should be seen some hundreds of times, and the head must not cost more than the blocks.

@@ -1,5 +1,6 @@
 """Data-parallel training. Every rank holds the whole model, and the gradients are summed through the host."""
 
+import os
 import sys
 import time
 import traceback
@@ -13,6 +14,7 @@ from nanogpt_gpu.tensors import Tensor
 from nanogpt_gpu.training.ranks import Ranks, T
 
 LEADERS_TURN = 3.0  # seconds in which the first rank can report a failure that all of them share
+FORWARDING = 0.3  # seconds for the launcher to pass that report on, since an abort drops what it still holds
 
 
 class MpiRanks(Ranks):
@@ -47,4 +49,6 @@ class MpiRanks(Ranks):
             where = "" if self.leads else f" on rank {self.index}"
             report = f"error{where}: {error}" if isinstance(error, UserError | OSError) else traceback.format_exc()
             print("Stopped." if isinstance(error, KeyboardInterrupt) else report, file=sys.stderr, flush=True)
+            time.sleep(FORWARDING)
             self.world.Abort(1)
+            os._exit(1)  # an abort may return while the launcher is still acting on it

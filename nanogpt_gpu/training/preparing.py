@@ -15,7 +15,7 @@ from nanogpt_gpu.model import GPT
 from nanogpt_gpu.runtime.devices import Device, open_device, packs_f16
 from nanogpt_gpu.training import fitting
 from nanogpt_gpu.training.budget import Budget
-from nanogpt_gpu.training.defaults import choose_tokenizer, make_plan
+from nanogpt_gpu.training.defaults import choose_tokenizer, is_for_browser, make_plan
 from nanogpt_gpu.training.evaluation import Evaluator
 from nanogpt_gpu.training.options import TrainOptions, bytes_in, seconds_in
 from nanogpt_gpu.training.plan import Plan
@@ -67,7 +67,7 @@ def prepare(
 
     base = saved.model if saved and saved.model else _base_model(options, notices)
     tokenizer, vocab_size = (base.tokenizer, None) if base else choose_tokenizer(options, source, budget)
-    corpus = tokenize(source, held_out, tokenizer, vocab_size)
+    corpus = tokenize(source, held_out, tokenizer, vocab_size, genai=is_for_browser(options))
     plan = saved.plan if saved else make_plan(options, corpus, budget, base.config if base else None)
     if len(corpus.training) <= plan.block_size + 1:
         raise UserError(
