@@ -72,10 +72,10 @@ class _NoBuffer:
         raise OutOfMemory(self.message)
 
 
-def shard_shapes(shape: Shape, device: Device, packed_f16: bool = False) -> list[Shape]:
-    """`[shape]` if the device can bind it. Else the cuts, which are the same for f32 and packed tensors."""
+def shard_shapes(shape: Shape, device: Device) -> list[Shape]:
+    """`[shape]` if the device can bind it in f32. Else its shards' shapes, which a packed tensor shares."""
     room = device.limits.binding_bytes // PAGE_BYTES * PAGE_BYTES if isinstance(device, Gpu) else math.inf
-    if len(shape) < 2 or stored_size(shape, device) * (2 if packed_f16 else 4) <= room:
+    if len(shape) < 2 or 4 * stored_size(shape, device) <= room:
         return [shape]
     rows, most = math.prod(shape[:-1]), int(room) // (4 * padded(shape[-1]))
     each = most // TILE_ROWS * TILE_ROWS or max(1, most // ALIGNED_ROWS) * ALIGNED_ROWS
@@ -83,9 +83,12 @@ def shard_shapes(shape: Shape, device: Device, packed_f16: bool = False) -> list
 
 
 def empty_of_any_size(shape: Shape, device: Device, packed_f16: bool) -> Tensor:
-    shapes = [shape] if in_float64.get() else shard_shapes(shape, device, packed_f16)
-    shards = [empty(part, device, F32, packed_f16) for part in shapes]
-    return shards[0] if shapes == [shape] else Sharded(shape, shards)
+    try:
+        return empty(shape, device, F32, packed_f16)
+    except OutOfMemory:
+        if (shapes := shard_shapes(shape, device)) == [shape]:
+            raise
+    return Sharded(shape, [empty(part, device, F32, packed_f16) for part in shapes])
 
 
 def shards_of(x: Tensor) -> Mapping[range, Tensor]:

@@ -123,8 +123,9 @@ def matmul_wgsl(
     params: dict[str, float] = {
         **{"a_rows": a_rows, "a_octets": ceil_div(a_width, 8), "b_rows": b_rows, "b_octets": ceil_div(b_width, 8)},
         **{"c_rows": m, "c_octets": ceil_div(n, 8), "scale": how.scales[0], "addend_scale": how.scales[1]},
-        **mask_params(how.mask, _size(c, batch)),
     }
+    if how.mask:
+        params |= mask_params(how.mask, _size(c, batch))
     for name, x, columns in (("a", a, how.a_columns), ("c", c, how.c_columns)):
         if columns:
             params |= {f"{name}_first": columns.start // 8, f"{name}_stride": ceil_div(_size(x, batch)[1], 8)}
