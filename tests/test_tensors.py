@@ -91,7 +91,7 @@ def test_overflow_packs_to_infinity_and_nan_is_kept(device):
 
 
 def test_tensors_on_two_devices_are_refused(gpu, cpu):
-    with pytest.raises(ng.UserError, match="two devices"):
+    with pytest.raises(ng.UserError, match=r"^add got tensors on two devices.*Move one with"):
         ng.tensor([1.0], device=gpu) + ng.tensor([1.0], device=cpu)
 
 
@@ -188,3 +188,43 @@ def test_broadcasting_follows_numpy(pair, op, packed, device):
     used = np.broadcast_to(np.arange(right.size).reshape(right.shape), pair.result_shape)
     np.add.at(expected, used, op(left, right + 1) - op(left, right))
     assert_array_equal(tape.gradient(result, [b])[0].numpy(), np.float32(expected.reshape(right.shape)), strict=True)
+
+
+def test_a_repr_shows_the_values_where_there_are_some(device):
+    x = ops.pack16(ng.tensor([1.5, 2.0]))
+    assert repr(x) == f"Tensor((2,), packed f16, on {device.name})\n[1.5 2. ]"
+    assert len(repr(ng.tensor(np.zeros((500, 500))))) < 400
+    shown = []
+    ng.replay(lambda x: shown.append(repr(x + 1)))(x)
+    assert shown[0].startswith("Tensor((2,), packed f16")
+
+
+def gradient_of(target, source):
+    with ng.Tape() as tape:
+        target = target()
+    return tape.gradient(target, [source])
+
+
+MISUSE = {
+    r"shapes \(2, 3\) and \(2,\) do not broadcast\. Counting from the last axis": lambda x: x + zeros(2),
+    r"a needs as many columns as b has rows, but got a \(2, 3\) and b \(2, 3\)": lambda x: x @ x,
+    "outside this tape. Compute it inside the `with` block": lambda x: gradient_of([x.sum()].pop, x),
+    "An integer tensor has no gradient. Make it from floats": lambda x: gradient_of(x.sum, ids(2)),
+    "no comparisons. Compare their values": lambda x: x > 0,
+    r"changes only as a whole.*assign": lambda x: operator.setitem(x, 0, 1.0),
+}
+
+
+@pytest.mark.parametrize("message", MISUSE, ids=range(len(MISUSE)))
+def test_a_mistake_is_told_its_cure(message, cpu):
+    with pytest.raises(ng.UserError, match=message):
+        MISUSE[message](zeros(2, 3))
+
+
+def test_reading_a_value_inside_a_replay_is_told_its_cure(gpu):
+    with pytest.raises(ng.UserError, match=r"read inside a replayed function.*Return the tensor"):
+        ng.replay(lambda x: x.sum().item())(zeros(2))
+
+
+def test_every_public_name_loads():
+    assert all(getattr(ng, name) for name in dir(ng))
