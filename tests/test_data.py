@@ -17,6 +17,7 @@ from nanogpt_gpu.data import source as source_module
 from nanogpt_gpu.data import spool
 from nanogpt_gpu.data.batches import IGNORED, scoring_batches, training_batches
 from nanogpt_gpu.data.corpus import Source, Tokens, read, tokenize, tokenize_all
+from nanogpt_gpu.data.split import in_order
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.chat import CHAT_TOKENS, END
 from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
@@ -116,6 +117,12 @@ def test_bpe_is_trained_on_a_bounded_sample_from_all_over_the_text(monkeypatch):
     tokenize(source_of("early " * 40_000 + "later " * 40_000), None, "bpe")
     assert abs(len("".join(seen)) - 100_000) <= source_module.PIECE
     assert {"early", "later"} <= set("".join(seen).split())
+
+
+def test_the_sample_is_smaller_where_no_word_repeats(monkeypatch):
+    monkeypatch.setattr(corpus_module, "BPE_DISTINCT", 300_000)  # bytes, of which a character here has three
+    sample = "".join(corpus_module.bpe_sample(in_order(source_of(words(500_000, [*"日本語"]).replace(" ", "")))))
+    assert abs(len(sample) - 100_000) <= source_module.PIECE
 
 
 @pytest.mark.parametrize("source", [source_of("ab"), source_of(["one", "conversation"])])

@@ -180,6 +180,8 @@ def test_a_stray_file_is_skipped_whole_and_named_but_the_bulk_of_a_folder_is_not
 
     write("data/README.md", "About"), write("data/a.csv", table([["en", "fr"], *zip(TEXTS, TEXTS, strict=True)]))
     assert "--field" in refusal("data")
+    write("data/more.md", "About " * 99)
+    assert "no field 'de'" in refusal("data", field="de")
 
 
 def test_a_name_cannot_steer_the_terminal():

@@ -24,7 +24,9 @@ from nanogpt_gpu.errors import UserError
 
 __all__ = ["Corpus", "Source", "Tokens", "read", "tokenize", "tokenize_all"]
 
-BPE_SAMPLE = 10_000_000  # bytes, about, that BPE is trained on at most
+# BPE is trained on at most so many bytes, and so many in distinct words, for each of which the library takes 100 bytes
+# of memory. In a script without spaces nearly every "word" is distinct. The share is judged from the first characters.
+BPE_SAMPLE, BPE_DISTINCT, PROBED = 10_000_000, 4_000_000, 200_000
 BPE_VOCAB_SIZE = 4096
 RARE_SHARE = 0.001  # of a training text, that may be left out because the tokenizer does not know it
 
@@ -110,7 +112,13 @@ def tokenize_all(source: Source, tokenizer: Tokenizer) -> Tokens:
 
 def bpe_sample(training: Part) -> Iterator[str]:
     """What BPE is trained on. The library counts its words as they come, which is most of its work."""
-    characters = min(training.characters, BPE_SAMPLE * training.source.characters // training.source.bytes)
+    start = ""
+    for text in training.sample(training.characters):
+        if len(start := f"{start} {text}") > PROBED:
+            break
+    distinct_share = sum(map(len, set(start.split()))) / max(1, len(start))
+    size = BPE_SAMPLE / max(1, distinct_share * BPE_SAMPLE / BPE_DISTINCT)
+    characters = min(training.characters, int(size * training.source.characters / training.source.bytes))
     with progress_bar("Learning a vocabulary", characters, "characters") as bar:
         for text in training.sample(characters):
             bar.update(min(len(text), characters - bar.n))

@@ -131,9 +131,9 @@ class Source:
         self.hash.update(self._unwritten)
         self._text.append(bytes(self._unwritten))
         self._unwritten.clear()
-        # Deleting the ASCII seen so far is quick, and leaves little of most texts.
-        seen = bytes(code for code in range(128) if chr(code) in self.alphabet)
-        rest = code_points(self._unseen.translate(None, seen).decode())
+        # Looking for each ASCII character and deleting it is quick, and leaves little of most texts.
+        seen = bytes(code for code in range(128) if chr(code) in self.alphabet or code in self._unseen)
+        rest = code_points((self._unseen.translate(None, seen) + seen).decode())
         self.alphabet = self.alphabet.union(map(chr, np.bincount(rest).nonzero()[0].tolist()))
         self._unseen.clear()
 

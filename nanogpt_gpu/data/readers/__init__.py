@@ -32,7 +32,8 @@ MOST_SHOWN = 5  # of the names in a note, and of the notes on files that could n
 def read(paths: Sequence[str | Path], *, field: str | None = None, encoding: str | None = None) -> Source:
     """The documents in `paths`, of which `-` is standard input. With none, the documentation inside Python."""
     check_encoding(encoding := encoding or "utf-8")
-    names = [STANDARD_INPUT if path == "-" else str(user_path(path, "DATA") and path) for path in paths]
+    places = [None if path == "-" else user_path(path, "DATA") for path in paths]
+    names = [STANDARD_INPUT if path == "-" else str(path) for path in paths]
     source = Source(printable(listed(names, MOST_SHOWN)) or "Python's built-in documentation")
     if not paths:
         from pydoc_data.topics import topics
@@ -42,9 +43,9 @@ def read(paths: Sequence[str | Path], *, field: str | None = None, encoding: str
         return source
     reading = _Reading(source, field, encoding)
     with reading.bar:
-        for path in paths:
+        for path in places:
             try:
-                reading.path(None if path == "-" else user_path(path, "DATA"), is_alone=len(paths) == 1)
+                reading.path(path, is_alone=len(paths) == 1)
             except OSError as error:
                 raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     reading.finish()
@@ -98,6 +99,8 @@ class _Reading:
         if len(self.unread) > MOST_SHOWN:
             notes.append(f"Skipped {counted(len(self.unread) - MOST_SHOWN, 'more file')} that could not be read.")
         if self.field is not None and not self.has_records:
+            if lacking := [message for message in self.unread if "--field" in message]:  # it is mistyped, then
+                raise UserError(lacking[0])
             notes.append(f"--field does not apply to {source.name}, which has no records.")
         source.notes += map(printable, notes)
         if not source.documents and not source.prepared:
