@@ -30,7 +30,7 @@ def matmul(a: Tensor, b: Tensor | np.ndarray) -> Tensor:
     if b.ndim == 1:
         return reshape(linear(a, reshape(b, (-1, 1))), a.shape[:-1])
     if b.ndim == 2:
-        return linear(a, b)
+        return Projection("matmul", a, Affine(b)).taped()
     if a.ndim == 1:
         return reshape(matmul(reshape(a, (1, -1)), b), (*b.shape[:-2], b.width))
     try:

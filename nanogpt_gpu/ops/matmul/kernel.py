@@ -1,6 +1,7 @@
 """The MatMul kernel: a product with any transposes, and the epilogue that finishes each result."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ VECTOR_ROWS = 8  # up to here, a product only streams its weight, and a tile wou
 
 # Three tensors (B, heads, T, D) stand for the matrix (B T, all heads D) that holds them side by side.
 Matrix: TypeAlias = Tensor | tuple[Tensor, Tensor, Tensor]
+Size: TypeAlias = tuple[int, int]  # rows and columns
 
 
 class How(NamedTuple):
@@ -90,10 +92,39 @@ def _tensors(x: Matrix) -> tuple[Tensor, ...]:
     return x if isinstance(x, tuple) else (x,)
 
 
-def _size(x: Matrix, batch: int, columns: range | None = None) -> tuple[int, int]:
+def _size(x: Matrix, batch: int) -> Size:
     if isinstance(x, Tensor):
-        return x.rows // batch, len(columns) if columns else x.width
+        return x.rows // batch, x.width
     return len(x[0]) * x[0].shape[2], sum(part.shape[1] for part in x) * padded(x[0].width)
+
+
+@lru_cache(maxsize=1024)  # here and below, since the host's arithmetic is much of a small eager product's time
+def _geometry(
+    c: Size, a: Size, b: Size, transpose_a: bool, transpose_b: bool, a_columns: range | None, c_columns: range | None
+) -> tuple[int, int, int, str, dict[str, float]]:
+    """m, n and k, the launch's label, and the parameters that hold the operands' sizes."""
+    m, n, a_width = c[0], len(c_columns or range(c[1])), len(a_columns or range(a[1]))
+    k = a[0] if transpose_a else a_width
+    sizes: dict[str, float] = {}
+    for name, (rows, width), columns in (("a", a, a_columns), ("b", b, None), ("c", c, c_columns)):
+        sizes |= {f"{name}_rows": rows, f"{name}_octets": ceil_div(len(columns) if columns else width, 8)}
+        if columns:
+            sizes |= {f"{name}_first": columns.start // 8, f"{name}_stride": ceil_div(width, 8)}
+    return m, n, k, f"MatMul {'NT'[transpose_a]}{'NT'[transpose_b]} {m}x{n}x{k}", sizes
+
+
+@lru_cache(maxsize=1024)
+def _grid(
+    batch: int, m: int, n: int, k: int, tiling: tilings.Tiling, pieces: int
+) -> tuple[int, int, bool, dict[str, float]]:
+    """The workgroups, the pieces that are not empty, whether every tile is whole, and the parameters."""
+    turns = ceil_div(k, tiling.depth)
+    piece_turns = ceil_div(turns, pieces)
+    pieces = ceil_div(turns, piece_turns)
+    down, across = ceil_div(m, tiling.sums.rows), ceil_div(n, tiling.sums.columns)
+    whole = m % tiling.sums.rows == n % tiling.sums.columns == k % tiling.depth == 0
+    params: dict[str, float] = {"turns": turns, "piece_turns": piece_turns, "pieces": pieces}
+    return batch * pieces * down * across, pieces, whole, params | {"down": down, "across": across}
 
 
 @kernel("MatMul", "webgpu")
@@ -109,26 +140,16 @@ def matmul_wgsl(
     *,
     how: How,
 ) -> None:
-    if Sharded in map(type, (c, a, b, bias, saved, addend)):
+    if Sharded in (type(c), type(a), type(b), type(bias), type(saved), type(addend)):
         return _by_shards(c, before, a, b, gain, bias, saved, addend, how)
-    first = _tensors(a)[0]
+    first = a[0] if isinstance(a, tuple) else a
     gpu = gpu_of(first)
     batch = math.prod(first.shape[:-2]) if how.batched else 1
-    (m, n), (a_rows, a_width), (b_rows, b_width) = (
-        _size(c, batch, how.c_columns),
-        _size(a, batch, how.a_columns),
-        _size(b, batch),
+    c_size = _size(c, batch)
+    m, n, k, label, sizes = _geometry(
+        c_size, _size(a, batch), _size(b, batch), how.transpose_a, how.transpose_b, how.a_columns, how.c_columns
     )
-    k = a_rows if how.transpose_a else a_width
-    params: dict[str, float] = {
-        **{"a_rows": a_rows, "a_octets": ceil_div(a_width, 8), "b_rows": b_rows, "b_octets": ceil_div(b_width, 8)},
-        **{"c_rows": m, "c_octets": ceil_div(n, 8), "scale": how.scales[0], "addend_scale": how.scales[1]},
-    }
-    if how.mask:
-        params |= mask_params(how.mask, _size(c, batch))
-    for name, x, columns in (("a", a, how.a_columns), ("c", c, how.c_columns)):
-        if columns:
-            params |= {f"{name}_first": columns.start // 8, f"{name}_stride": ceil_div(_size(x, batch)[1], 8)}
+    params = {**sizes, "scale": how.scales[0], "addend_scale": how.scales[1], **mask_params(how.mask, c_size)}
 
     # A weight's gradient has few tiles and a long inner dimension, so workgroups share that dimension.
     # Each writes a partial product, and a second launch adds them in a fixed order.
@@ -145,17 +166,14 @@ def matmul_wgsl(
         }
     else:
         unit = gpu.matrix_unit if first.packed_f16 else None
-        plain = isinstance(c, Tensor) and how == How(True, scales=(how.scales[0], 1.0), a_columns=how.a_columns)
+        plain = how.transpose_a and isinstance(c, Tensor)
+        plain = plain and how == How(True, scales=(how.scales[0], 1.0), a_columns=how.a_columns)
         transposes = (how.transpose_a, how.transpose_b)
         tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits)
-        turns = ceil_div(k, tiling.depth)
-        piece_turns = ceil_div(turns, pieces)
-        pieces = ceil_div(turns, piece_turns)
+        groups, pieces, whole, grid = _grid(batch, m, n, k, tiling, pieces)
         out = c if pieces == 1 else first.new((pieces, m, n), packed_f16=False)
-        down, across = ceil_div(m, tiling.sums.rows), ceil_div(n, tiling.sums.columns)
-        program, threads, groups = TILED, tiling.threads, batch * pieces * down * across
-        params |= {"turns": turns, "piece_turns": piece_turns, "pieces": pieces, "down": down, "across": across}
-        whole = m % tiling.sums.rows == n % tiling.sums.columns == k % tiling.depth == 0
+        program, threads = TILED, tiling.threads
+        params |= grid
         constants = {"tiling": tiling, "unit": unit, "whole": whole}
 
     reads = {
@@ -176,7 +194,6 @@ def matmul_wgsl(
             # Each load divides by it, which is far cheaper for a constant; a recording's never changes.
             fixed_time = x[0].shape[2] if gpu.recording else None
             heads = (name, x[0].shape[1], x[1].shape[1], padded(x[0].width) // 8, fixed_time)
-    label = f"MatMul {'T' if how.transpose_a else 'N'}{'T' if how.transpose_b else 'N'} {m}x{n}x{k}"
     launch(
         program, groups, reads, writes, params, label=label, flops=2 * batch * m * n * k, threads=threads,
         transpose_a=how.transpose_a, transpose_b=how.transpose_b, formula=how.formula and how.formula.wgsl,
