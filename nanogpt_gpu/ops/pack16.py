@@ -10,7 +10,7 @@ from nanogpt_gpu.ops.copying import whole
 from nanogpt_gpu.ops.elementwise import SCALE, evaluate
 from nanogpt_gpu.ops.shapes import pad
 from nanogpt_gpu.registry import ceil_div, kernel, run
-from nanogpt_gpu.tape import record
+from nanogpt_gpu.tape import Gradients, Needs, record
 from nanogpt_gpu.tensors import Tensor
 
 
@@ -33,7 +33,12 @@ def unpack16(x: Tensor, scaling: float = 1.0) -> Tensor:
 
 def _convert(x: Tensor, scaling: float, packed_f16: bool) -> Tensor:
     y = run("Pack16" if packed_f16 else "Unpack16", x.new(packed_f16=packed_f16), x, scaling=float(scaling))
-    return record(y, (x,), lambda dy, _: (_convert(dy, scaling, x.packed_f16),))
+
+    def backward(dy: Tensor, needs: Needs) -> Gradients:
+        return (_convert(dy, scaling, x.packed_f16),)
+
+    backward.__qualname__ = "pack16" if packed_f16 else "unpack16"
+    return record(y, (x,), backward)
 
 
 @kernel("Pack16", "cpu")

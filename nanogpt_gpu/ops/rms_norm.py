@@ -78,6 +78,7 @@ def _normalize(
         run("RMSNormGrad", outputs, dy, x, gamma, needs.addend(x), eps=eps, offset=offset, centre=centre)
         return *outputs, bias_gradient(shift, dy, needs)
 
+    backward.__qualname__ = "layer_norm" if centre else "rms_norm"
     return record(y, (x, gamma, shift), backward)
 
 

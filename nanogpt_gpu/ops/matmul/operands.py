@@ -69,7 +69,7 @@ class Projection:
         self.gain = x.gain if isinstance(x, Normed) else None
         self.x = x.x if isinstance(x, Normed) else x
         self.weight, self.bias, low_rank, self.transposed = layer
-        self.scales = (float(scale), 1.0)
+        self.op, self.scales = op, (float(scale), 1.0)
         require_floats(op, self.x, self.weight, self.bias)
         if not self.x.ndim or self.weight.ndim != 2 or self.weight.shape[self.transposed] != self.x.width:
             rule = "the weight must be a matrix with a row for each column of x"
@@ -105,10 +105,11 @@ class Projection:
     ) -> Tensor:
         y = self.forward(packed_f16, mask=mask, addend=residual)
 
-        def linear_backward(dy: Tensor, needs: Needs) -> Gradients:
+        def backward(dy: Tensor, needs: Needs) -> Gradients:
             return *self.gradients(dropout(dy, mask), needs), bias_gradient(residual, dy, needs)
 
-        return record(y, (*self.inputs, residual), linear_backward, [seed_of(mask)])
+        backward.__qualname__ = self.op  # as a drawing of the tape shows it
+        return record(y, (*self.inputs, residual), backward, [seed_of(mask)])
 
     def gradients(self, dy: Tensor, needs: Needs, **epilogue: Any) -> tuple[Tensor | None, ...]:
         """For each of `inputs`. An `epilogue` finishes the gradient of `x`, which is then always computed."""
