@@ -35,6 +35,7 @@ class Needs:
     wanted: set[Tensor]
     gathered: dict[Tensor, Tensor]
     destinations: dict[Tensor, Tensor]
+    receivers: dict[Tensor, Receiver]
 
     def __contains__(self, x: object) -> bool:
         """Whether anything asked for depends on the gradient of input `x`."""
@@ -117,7 +118,7 @@ class Tape:
         with _only_open():  # the backward pass is not itself recorded
             dtarget = _in_format_of(target, 1 if upstream is None else upstream)
             gathered = {target: dtarget}
-            self._walk_back(gathered, set(sources), dict(zip(sources, into or (), strict=False)))
+            self._walk_back(gathered, set(sources), dict(zip(sources, into or (), strict=False)), {})
             gradients = [gathered[x] if x in gathered else x.filled(0) for x in sources]
             for destination, gradient in zip(into or (), gradients, strict=False):
                 if gradient is not destination:
@@ -127,17 +128,17 @@ class Tape:
         return gradients
 
     def pass_gradients(self, target: Tensor, sources: Iterable[Tensor], upstream: Tensor, to: Receiver) -> None:
-        """Like `gradient`, but each goes `to` the caller as soon as it is whole, and none is kept."""
+        """Like `gradient`, but each use of a source sends its share `to` the caller at once, and none is kept."""
         sources = self._check(target, sources, upstream)
         with _only_open():
-            self._walk_back({target: _in_format_of(target, upstream)}, set(sources), {}, to)
+            self._walk_back({target: _in_format_of(target, upstream)}, set(sources), {}, dict.fromkeys(sources, to))
 
     def _walk_back(
         self,
         gathered: dict[Tensor, Tensor],
         sources: set[Tensor],
         destinations: dict[Tensor, Tensor],
-        receiver: Receiver | None = None,
+        receivers: dict[Tensor, Receiver],
     ) -> None:
         """Carry the gradients in `gathered` back to `sources`."""
         # Forwards first: only what depends on a source needs a gradient.
@@ -150,20 +151,21 @@ class Tape:
                 unused.difference_update(used)
 
         for entry, finished in reversed(path):
-            if any(y in gathered for y in entry.outputs):
-                if any(x.version != version for x, version in entry.versions.items()):
-                    raise UserError(ASSIGNED)
-                dys = [gathered[y] if y in gathered else y.filled(0) for y in entry.outputs]
-                for y in set(entry.outputs) - sources:
-                    gathered.pop(y, None)  # frees its buffer once this op is done
-                needs = Needs(wanted, gathered, {x: destinations[x] for x in finished if x in destinations})
-                dxs = entry.backward(dys[0] if len(dys) == 1 else tuple(dys), needs)
-                for x, dx in zip(entry.inputs, dxs, strict=True):
-                    if dx is not None and isinstance(x, Tensor) and x in wanted:
-                        gathered[x] = gathered[x] + dx if x in gathered else dx
-            for x in finished:
-                if receiver and x in gathered:
-                    receiver(x, gathered.pop(x))
+            if not any(y in gathered for y in entry.outputs):
+                continue
+            if any(x.version != version for x, version in entry.versions.items()):
+                raise UserError(ASSIGNED)
+            dys = [gathered[y] if y in gathered else y.filled(0) for y in entry.outputs]
+            for y in set(entry.outputs) - sources:
+                gathered.pop(y, None)  # frees its buffer once this op is done
+            needs = Needs(wanted, gathered, {x: destinations[x] for x in finished if x in destinations}, receivers)
+            for x, dx in zip(entry.inputs, entry.backward(dys[0] if len(dys) == 1 else tuple(dys), needs), strict=True):
+                if dx is None or not isinstance(x, Tensor) or x not in wanted:
+                    continue
+                if x in receivers:
+                    receivers[x](x, dx)
+                else:
+                    gathered[x] = gathered[x] + dx if x in gathered else dx
 
     def _check(self, target: Tensor, sources: Iterable[Tensor], upstream: Tensor | None) -> list[Tensor]:
         if isinstance(sources, Tensor):
@@ -202,7 +204,7 @@ def checkpoint(function: Callable[Arguments, Outputs]) -> Callable[Arguments, Ou
         def backward(dy: Tensor | tuple[Tensor, ...], needs: Needs) -> Gradients:
             again, _, remade = taped(*args, **kwargs)
             needs.gathered.update(zip(remade, _listed(dy), strict=True))
-            again._walk_back(needs.gathered, {x for x in inputs if x in needs}, needs.destinations)
+            again._walk_back(needs.gathered, {x for x in inputs if x in needs}, needs.destinations, needs.receivers)
             return [None] * len(inputs)  # they are in `gathered` already
 
         record(tuple(outputs), inputs, backward)

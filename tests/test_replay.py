@@ -247,6 +247,7 @@ def test_arrays_of_both_kinds_arrive_whole_and_may_be_assigned(device):
 
 
 def test_no_submit_passes_the_work_limit_and_a_long_launch_is_cut_up(gpu, rng, monkeypatch):
+    monkeypatch.setattr(gpu, "limits", replace(gpu.limits, cores=1))
     a, b = (ng.tensor(rng.standard_normal((256, 256))) for _ in range(2))
     expected, limit, submits = (a @ b @ b).numpy(), 2 * 256**3 // 3, []
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits, submit_work=limit))

@@ -121,8 +121,9 @@ class Gpu:
         flops: int = 0,
     ) -> None:
         """Run `groups` workgroups. `constants` shape the source; `params` reach it as `p.name`."""
-        if flops > self.limits.submit_work and groups > 1:
-            each = max(1, groups // -(-flops // self.limits.submit_work))
+        if flops > self.limits.submit_work and groups > self.limits.cores:
+            # Too long for one submit, so it goes in whole waves of workgroups.
+            each = max(1, groups * self.limits.submit_work // flops // self.limits.cores) * self.limits.cores
             for first in range(0, groups, each):
                 share = {**params, "first_group": first, "end_group": min(first + each, groups)}
                 work = min(flops * min(each, groups - first) // groups, self.limits.submit_work)

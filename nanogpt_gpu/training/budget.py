@@ -32,9 +32,13 @@ class Budget:
         speed = TYPICAL_SPEEDS[device.adapter.kind][bool(device.matrix_unit and packed_f16)]
         return cls(speed, PATIENCE if device.is_hardware_gpu else PATIENCE_WITHOUT_GPU)
 
+    @property
+    def flops(self) -> float:
+        return self.speed * self.seconds
+
     def tokens(self, config: GPTConfig, block_size: int) -> float:
         """How many a model can be trained on."""
-        return self.speed * self.seconds / (3 * forward_flops(config, block_size))
+        return self.flops / (3 * forward_flops(config, block_size))
 
 
 def forward_flops(config: GPTConfig, block_size: int) -> int:

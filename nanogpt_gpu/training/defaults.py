@@ -1,17 +1,15 @@
 """Filling in the options that were left out, from the text and from what the device can afford."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from nanogpt_gpu.config import GPTConfig
-from nanogpt_gpu.data.corpus import Corpus, Source
-from nanogpt_gpu.data.tokenizers import Tokenizer
+from nanogpt_gpu.data.corpus import Corpus
+from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.lora import LoraConfig
-from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.registry import power_of_two
 from nanogpt_gpu.training.architecture import new_config, tuned_config
 from nanogpt_gpu.training.budget import Budget
@@ -21,7 +19,6 @@ from nanogpt_gpu.training.presets import PRESETS, Preset
 from nanogpt_gpu.training.recipe import Recipe
 
 T = TypeVar("T")
-TokenizerChoice = Tokenizer | Literal["char", "bpe"] | Path
 
 
 class Size(NamedTuple):
@@ -42,7 +39,7 @@ SIZES = [
     Size(PRESETS["tiny"], 0, 0),
 ]
 TARGET_PASSES, FINE_TUNING_PASSES = 10, 3  # over the text; beyond that a model mostly memorises it
-STEPS_TO_SETTLE, FEWEST_SEQUENCES = 600, 4  # a small text gets small batches, so as to make this many steps
+STEPS_TO_SETTLE, FEWEST_SEQUENCES = 600, 8  # a small text gets small batches, so as to make this many steps
 FEWEST_STEPS, FEWEST_FINE_TUNING_STEPS = 100, 20
 # The more passes, the more a model must be held back. Between these points the values are interpolated.
 PASSES = (2, 5, 10, 25)
@@ -56,31 +53,6 @@ ADAMW_RATE, LORA_RATE = 0.002, 0.0005
 FINE_TUNING_RATE_BY_WIDTH = 0.06
 MUON_TO_ADAMW = 10  # in fine-tuning
 WARMUP_STEPS = {"muon": 10, "adamw": 100}
-LEAST_TEXT_FOR_BPE = 4_000_000  # characters
-
-
-def is_for_browser(options: TrainOptions) -> bool:
-    return options.arch in ("genai-v1", "genai-v2")
-
-
-def choose_tokenizer(options: TrainOptions, source: Source, budget: Budget) -> tuple[TokenizerChoice, int | None]:
-    """The tokenizer, and the vocabulary that it has if it is bpe."""
-    kind = options.tokenizer and options.tokenizer.lower()
-    if options.vocab_size and kind not in (None, "bpe"):
-        raise UserError(f"--vocab-size is the size of a bpe tokenizer. --tokenizer {options.tokenizer} has its own.")
-    if options.tokenizer and kind not in ("char", "bpe"):
-        return user_path(options.tokenizer, "--tokenizer"), None
-    if source.tokenizer and kind is None and not options.vocab_size:
-        return source.tokenizer, None
-    wants_bpe = options.vocab_size or source.characters >= LEAST_TEXT_FOR_BPE
-    wants_bpe = wants_bpe or (
-        is_for_browser(options) and max(source.alphabet, default="") > "\uffff"
-    )  # two units there
-    if kind == "char" or (kind is None and not wants_bpe):
-        return "char", None
-    # Each token should be seen some hundreds of times, and the head must not cost more than the blocks.
-    by_text, by_budget = source.bytes / 500, (budget.speed * budget.seconds) ** (1 / 3) / 12
-    return "bpe", options.vocab_size or 2 ** int(np.clip(np.log2(min(by_text, by_budget)), 9, 15))
 
 
 def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTConfig | None) -> Plan:
@@ -139,18 +111,20 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
 def _shape_for(corpus: Corpus, budget: Budget) -> Preset:
     """The largest size that the text and the budget bear, with a context and a batch to suit the text."""
     text = len(corpus.training)
+    rarity = 1 if isinstance(corpus.tokenizer, CharTokenizer) else 2  # rarer tokens are sooner learnt by heart
 
     def suits(size: Size) -> bool:
         config = new_config(TrainOptions(), size.preset, corpus.tokenizer.vocab_size)
         enough = min(size.least_training, TARGET_PASSES * text)
-        return text >= size.least_text and budget.tokens(config, config.block_size) >= enough
+        return text >= size.least_text * rarity and budget.tokens(config, config.block_size) >= enough
 
     preset = next(filter(suits, SIZES)).preset
     per_step = min(preset.batch_size * preset.block_size, max(256, TARGET_PASSES * text / STEPS_TO_SETTLE))
-    block_size = min(preset.block_size, power_of_two(int(per_step / FEWEST_SEQUENCES)))
+    block_size = min(preset.block_size, max(64, power_of_two(int(per_step / FEWEST_SEQUENCES))))
     if turns := corpus.training.turns:  # an answer can only be learnt with its prompt in view
         most_fit = int(np.quantile(np.diff(turns.starts), 0.9))
-        block_size = max(block_size, min(power_of_two(most_fit), 4 * preset.block_size, power_of_two(text // 16)))
+        longest = power_of_two(int(per_step / FEWEST_SEQUENCES) // 2 + 1)  # but few long sequences teach little
+        block_size = max(block_size, min(power_of_two(most_fit), longest))
     return replace(preset, block_size=block_size, batch_size=max(1, round(per_step / block_size)))
 
 

@@ -14,6 +14,7 @@ from nanogpt_gpu.tensors import Shape, tensor
 from nanogpt_gpu.training.evaluation import Evaluator
 from nanogpt_gpu.training.step import Trainer
 
+TOKENS_PER_CORE = 32
 SMALLER = "a smaller --preset, --n-embd, --n-layer or --vocab-size, or --lora-rank with --init-from"
 
 
@@ -63,9 +64,9 @@ class Room:
 def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Room) -> Fit:
     """Set the quickest way of running that stays within the limit and that the device can allocate."""
     resting, limit = room.resting, room.limit
-    for checkpoint in (False, True):
+    for checkpoint, least_rows in _ways(trainer, most_rows):
         rows = most_rows
-        while rows:
+        while rows >= least_rows:
             trainer.split(rows, checkpoint)
             rows, is_free = trainer.rows, limit is None and trainer.pieces == 1
             if evaluator:
@@ -79,11 +80,23 @@ def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Roo
                 return Fit(peak, trainer.pieces, rows, checkpoint)
             obstacle = f"It needs {mebibytes(peak)}, and --max-memory allows {mebibytes(limit)}. Raise that."
             # Activations grow with the rows. Some of the rest does not, so this guess may take another round.
-            rows = min(rows - 1, max(1, rows * (limit - resting) // (peak - resting)))
+            guess = rows * (limit - resting) // (peak - resting)
+            rows = min(rows - 1, max(least_rows, guess))
     raise OutOfMemory(
         f"Even one sequence at a time, with activations checkpointed, does not fit. {obstacle} "
         f"What would need less: a smaller --block-size, {SMALLER}."
     )
+
+
+def _ways(trainer: Trainer, most_rows: int) -> list[tuple[bool, int]]:
+    """Whether to checkpoint, and the fewest rows to try with that.
+
+    Checkpointing costs a quarter more. Pieces cost less than that, until they are too small to keep the cores busy.
+    """
+    device = trainer.model.device
+    busy_rows = TOKENS_PER_CORE * device.limits.cores // trainer.shape[1] if isinstance(device, Gpu) else 1
+    while_busy = [(False, busy_rows // 2), (True, busy_rows)] if 4 <= busy_rows <= most_rows else []
+    return [*while_busy, (False, 1), (True, 1)]
 
 
 def _claim(trainer: Trainer, evaluator: Evaluator | None, room: Room) -> int | None:

@@ -15,13 +15,14 @@ from nanogpt_gpu.model import GPT
 from nanogpt_gpu.runtime.devices import Device, open_device, packs_f16
 from nanogpt_gpu.training import fitting
 from nanogpt_gpu.training.budget import Budget
-from nanogpt_gpu.training.defaults import choose_tokenizer, is_for_browser, make_plan
+from nanogpt_gpu.training.defaults import make_plan
 from nanogpt_gpu.training.evaluation import Evaluator
 from nanogpt_gpu.training.options import TrainOptions, bytes_in, seconds_in
 from nanogpt_gpu.training.plan import Plan
 from nanogpt_gpu.training.ranks import Ranks
 from nanogpt_gpu.training.state import LOCATIONS, State
 from nanogpt_gpu.training.step import Trainer
+from nanogpt_gpu.training.vocabulary import choose_tokenizer, is_for_browser
 
 DEFAULT_LORA_NAME = "lora"
 

@@ -57,11 +57,14 @@ class Trainer:
                 loss = model.loss(tokens, targets, seed, label_smoothing=smoothing)
             optimizer.step(tape, loss, rate)
 
-        def gather(tokens: Tensor, targets: Tensor, seed: Tensor, weight: Tensor, add: bool) -> None:
+        def gather(tokens: Tensor, targets: Tensor, seed: Tensor, weight: Tensor, is_first: bool) -> None:
             with Tape() as tape:
                 loss = model.loss(tokens, targets, seed, label_smoothing=smoothing) * weight
-            optimizer.gather(tape, loss, add=add)
-            total.assign(total + loss if add else loss)
+            if is_first and model.checkpoint:  # adding to zeros needs less memory for a weight that is used often
+                for flat in optimizer.flat_gradients:
+                    flat.assign(0.0)
+            optimizer.gather(tape, loss, add=not is_first or model.checkpoint)
+            total.assign(loss if is_first else total + loss)
 
         self._learn, self._gather = (replay(f, device=model.device) for f in (learn, gather))
         self._apply = replay(lambda rate: optimizer.apply(total, rate), device=model.device)
@@ -82,7 +85,7 @@ class Trainer:
     def _calls(self, tokens: np.ndarray, targets: np.ndarray, step: int, rate: float) -> list[Call]:
         """The replays that make up a step. The last one moves the weights."""
         share_of_rate = np.array(rate, np.float32)
-        if self.pieces == self.ranks.count == 1:
+        if self.pieces == self.ranks.count == 1 and not self.model.checkpoint:
             return [Call(self._learn, (tokens, targets, np.array([self.seed, step], np.int32), share_of_rate))]
 
         calls: list[Call] = []
@@ -95,5 +98,5 @@ class Trainer:
             labels = np.where(is_ours[:, None], targets.take(rows, 0, mode="clip"), IGNORED)
             weight = np.array((labels != IGNORED).sum() / counted, np.float32)
             seed = np.array([self.seed, step, first], np.int32)
-            calls.append(Call(self._gather, (tokens.take(rows, 0, mode="clip"), labels, seed, weight, bool(calls))))
+            calls.append(Call(self._gather, (tokens.take(rows, 0, mode="clip"), labels, seed, weight, not calls)))
         return [*calls, Call(self._apply, (share_of_rate,))]
