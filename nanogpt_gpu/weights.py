@@ -1,6 +1,6 @@
 """A model's weights, side by side in a few flat buffers, so that an optimizer step is a few launches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,11 +43,11 @@ class Weights(Mapping[str, Tensor]):
         packed_f16: bool,
         shapes: Mapping[str, Shape] | None = None,
     ) -> None:
-        """`arrays` may hold any kind of float, and may read each from a file when it is asked for."""
+        """`arrays` may hold any kind of float, and may read each from a file: one at a time is asked for."""
         shapes = shapes or {name: np.shape(array) for name, array in arrays.items()}
         self.banks = [_bank(some, device, packed_f16) for some in _partition(shapes, device)]
         self._tensors = joined(bank.views() for bank in self.banks)
-        self.load(arrays)
+        self._write(self._checked(arrays))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -59,13 +59,19 @@ class Weights(Mapping[str, Tensor]):
         return len(self._tensors)
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Overwrite every weight. The host holds one of them in f32 at a time."""
-        if missing := sorted(self.keys() - set(arrays), key=list(self).index):
-            raise UserError(f"There is no value for the weight {missing[0]}, of shape {self[missing[0]].shape}.")
+        """Overwrite every weight; or none, if one does not fit."""
+        self._write(list(self._checked(arrays)))
+
+    def _checked(self, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[Tensor, np.ndarray]]:
         for name, weight in self.items():
-            array = np.asarray(arrays[name])
-            if array.shape != weight.shape:
-                raise UserError(f"The weight {name} must have shape {weight.shape}, not {array.shape}.")
+            if (array := arrays.get(name)) is None:
+                raise UserError(f"There is no value for the weight {name}, of shape {weight.shape}.")
+            if np.shape(array) != weight.shape:
+                raise UserError(f"The weight {name} must have shape {weight.shape}, not {np.shape(array)}.")
+            yield weight, np.asarray(array)
+
+    def _write(self, values: Iterable[tuple[Tensor, np.ndarray]]) -> None:
+        for weight, array in values:
             for rows, shard in shards_of(weight).items():
                 _fill(shard, array.reshape(-1, weight.width)[rows.start : rows.stop])
         for bank in self.banks:
@@ -127,7 +133,7 @@ def _bank(shapes: dict[str, Shape], device: Device, packed_f16: bool) -> Bank:
     values = empty((end, CHUNK), device)
     packed = values.new(packed_f16=True) if packed_f16 else None
     if isinstance(device, Gpu):
-        for name, shape in shapes.items():  # only the gaps need zeros, since `load` writes the rest
+        for name, shape in shapes.items():  # only the gaps need zeros, since the weights fill the rest
             if gap := -stored_size(shape, device) % CHUNK:
                 start = chunks[name].stop * CHUNK - gap
                 device.write(values.view((gap,), start).data, np.zeros(gap, F32))

@@ -4,8 +4,11 @@ import json
 from dataclasses import asdict, replace
 from itertools import pairwise
 
+import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from support import (
     BATCH,
@@ -22,6 +25,7 @@ from support import (
 import nanogpt_gpu as ng
 from nanogpt_gpu.config import ARCHITECTURES
 from nanogpt_gpu.model import initial_weights
+from nanogpt_gpu.runtime.devices import CPU
 
 formats = pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.2, "layer_drop": 0.3}
@@ -209,3 +213,38 @@ def test_a_decoding_step_takes_few_launches(gpu):
     assert launches(CONFIG) == 3 + 5 * CONFIG.n_layer
     llama = ARCHITECTURES["llama"] | {"n_kv_head": 1, "bias": "qkv", "tied_head": True, "wide_residual": True}
     assert launches(replace(CONFIG, **llama)) == 2 + 7 * CONFIG.n_layer
+
+
+def test_weights_take_any_kind_of_float_and_load_all_or_nothing(device):
+    arrays = random_weights()
+    arrays["embedding"] = arrays["embedding"].astype(ml_dtypes.bfloat16)
+    arrays["head"] = np.asfortranarray(arrays["head"], np.float16)
+    model = ng.GPT(CONFIG, arrays, packed_f16=True)
+    with pytest.raises(ng.UserError, match=r"blocks.1.down must have shape \(64, 16\)"):
+        model.weights.load(random_weights(seed=1) | {"blocks.1.down": np.zeros((16, 64))})
+    for name, array in model.weights.numpy().items():
+        assert_array_equal(array, arrays[name].astype(np.float32))
+        assert_array_equal(model.weights[name].packed_copy, np.float16(array))
+
+
+@given(
+    fields=st.fixed_dictionaries(
+        {
+            **{name: st.booleans() for name in ("norm_gain", "embedding_norm", "gated", "tied_head")},
+            **{name: st.none() | st.integers(2, 9) for name in ("head_dim", "n_hidden", "window", "logit_softcap")},
+            "n_kv_head": st.sampled_from([1, 2]),
+            "norm": st.sampled_from(["rms", "layer"]),
+            "qk_norm": st.sampled_from(["none", "plain", "gain"]),
+            "bias": st.sampled_from(["none", "qkv", "all"]),
+            "position": st.sampled_from(["rope", "alibi", "learned"]),
+        }
+    )
+)
+def test_any_mix_of_options_uses_all_its_weights_and_decodes(fields):
+    model = random_model(config=replace(CONFIG, **fields), device=CPU)
+    tokens, targets = ng.tensor(TOKENS, device=CPU), ng.tensor(TARGETS, device=CPU)
+    assert all(gradient.numpy().any() for gradient in loss_and_gradients(model, tokens, targets)[1].values())
+    cache = model.new_cache(BATCH)
+    model(tokens[:, :-1], cache=cache, past_len=ng.tensor(0, device=CPU))
+    last = model(tokens[:, -1:], cache=cache, past_len=ng.tensor(11, device=CPU))
+    assert relative_error(last, model(tokens)[:, -1:]) < F32_MODEL
