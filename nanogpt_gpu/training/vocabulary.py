@@ -35,19 +35,21 @@ def choose_tokenizer(
     if options.tokenizer and kind not in ("char", "bpe"):
         return user_path(options.tokenizer, "--tokenizer"), None
     if kind is None and not options.vocab_size:
-        if source.tokenizer:
+        if source.tokenizer and not is_for_browser(options):
             return source.tokenizer, None
         kind = "bpe" if _gains_from_bpe(options, source, budget) else "char"
     if kind == "char":
         return "char", None
     # Each token should be seen some hundreds of times, and the head must not cost more than the blocks.
     by_text, by_budget = source.bytes / 500, budget.flops ** (1 / 3) / 12
-    return "bpe", options.vocab_size or 2 ** int(np.clip(np.log2(max(1, min(by_text, by_budget))), 9, 15))
+    size = 2 ** int(np.log2(np.clip(min(by_text, by_budget), 2**9, 2**15)))
+    least = len(source.alphabet) + 256 if is_for_browser(options) else 0  # its BPE starts from characters, not bytes
+    return "bpe", options.vocab_size or max(size, least)
 
 
 def _gains_from_bpe(options: TrainOptions, source: Source, budget: Budget) -> bool:
     """Characters do best where text is scarce and computing is not. BPE gets through more text, and sees further."""
-    if is_for_browser(options) and max(source.alphabet) > LARGEST_IN_BROWSER:
+    if is_for_browser(options) and max(source.alphabet, default="") > LARGEST_IN_BROWSER:
         return True
     if source.characters >= LARGE_TEXT:
         return True
