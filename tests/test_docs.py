@@ -15,14 +15,13 @@ import nanogpt_gpu as ng
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+PYTHON = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def blocks(page):
     """Each Python block, behind enough empty lines for a traceback to give its line in the page."""
     text = page.read_text("utf-8")
-    return [
-        "\n" * text.count("\n", 0, m.start(1)) + m[1] for m in re.finditer(r"^```python\n(.*?)^```", text, re.S | re.M)
-    ]
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in PYTHON.finditer(text)]
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if blocks(page)]
@@ -41,7 +40,7 @@ def test_a_page_runs(page, cpu, tmp_path, monkeypatch):
     if page.name == "README.md":  # it leaves the text to its reader, and the model's size to the defaults
         Path("input.txt").write_text("ROMEO: " + TEXT, "utf-8")
         monkeypatch.setattr(ng, "train", partial(ng.train, **SHAPE))
-    assert "ng" in execute(page)
+    assert len(execute(page)) > 2  # it defined something, besides its name and the builtins
 
 
 def test_the_wgsl_of_the_page_on_custom_ops_runs(gpu, tmp_path, monkeypatch):
@@ -79,12 +78,12 @@ def executed(notebook, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_draws(path, tmp_path):
+def test_a_notebook_runs_and_draws_and_its_solution_is_right(path, tmp_path):
     import nbformat
 
-    outputs = [
-        output for cell in executed(nbformat.read(path, 4), tmp_path).cells for output in cell.get("outputs", ())
-    ]
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(PYTHON.search(notebook.cells[-1].source)[1]))
+    outputs = [output for cell in executed(notebook, tmp_path).cells for output in cell.get("outputs", ())]
     assert sum(kind.startswith("image/") for output in outputs for kind in output.get("data", ())) >= 2
     assert not [output.text for output in outputs if "Warning" in output.get("text", "")]
 

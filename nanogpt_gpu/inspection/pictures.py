@@ -80,7 +80,7 @@ def label_tokens(axes: "Axes", which: str, tokens: Sequence[str], title: str, lo
         return
     labels = [visible(token, longest) for token in tokens]
     upright = which == "y" or max(map(len, labels)) <= 2
-    axis.set_ticks(range(len(labels)), labels, rotation=0 if upright else 90, fontsize=8, **AS_TEXT)
+    axis.set_ticks(range(len(labels)), labels, rotation=0 if upright else 90, fontsize=9, **AS_TEXT)
     axis.set_label_text(title)
 
 
@@ -88,4 +88,4 @@ def inches_for(tokens: Sequence[str], longest: int = LONGEST_LABEL) -> tuple[flo
     """How long an axis must be for these labels, and how much room they need beside it."""
     if len(tokens) > MOST_LABELS:
         return 4.0, 0.8
-    return max(2.0, 0.17 * len(tokens)), 0.6 + 0.075 * max(len(visible(token, longest)) for token in tokens)
+    return max(2.0, 0.19 * len(tokens)), 0.6 + 0.085 * max(len(visible(token, longest)) for token in tokens)

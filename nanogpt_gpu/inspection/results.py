@@ -75,13 +75,13 @@ class LogitLens(Plottable):
         """The likeliest next token at each stage, for the `last` positions."""
         tokens, shares, ids = self.tokens[-last:], self.values[:, -last:, 0], self.ids[:, -last:, 0]
         guesses = [[visible(self.spell(i), 10) for i in row] for row in ids]
-        cell = 0.2 + 0.075 * max(len(guess) for row in guesses for guess in row)
+        cell = 0.2 + 0.085 * max(len(guess) for row in guesses for guess in row)
         picture = figure(cell * len(tokens) + 2.6, max(2.0, 0.3 * len(ids)) + inches_for(tokens)[1])
         axes = picture.add_subplot()
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
         for (stage, place), share in np.ndenumerate(shares):
             colour = "white" if share > 0.6 else "black"
-            axes.text(place, stage, guesses[stage][place], ha="center", va="center", size=8, color=colour, **AS_TEXT)
+            axes.text(place, stage, guesses[stage][place], ha="center", va="center", size=9, color=colour, **AS_TEXT)
         axes.set_yticks(range(len(ids)), _stages(len(ids)), fontsize=8)
         axes.set_ylabel("guess at the next token, after")
         label_tokens(axes, "x", tokens, "token just read")

@@ -3,7 +3,7 @@
 import base64
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Lines = Sequence[Mapping[str, float]]
 SAMPLE_TOKENS = 160
-SHORTEST_PAUSE, DRAWING_SHARE = 0.5, 0.1  # seconds between drawings, and the most of a run's time that they take
+SHORTEST_PAUSE, SHARE = 0.5, 0.1  # seconds between two drawings or samples, and the most of a run's time for each
 
 
 def in_notebook() -> bool:
@@ -24,26 +24,43 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
+class Throttle:
+    """Lets an action take only a small share of the time."""
+
+    def __init__(self) -> None:
+        self._next_time = 0.0
+
+    def run(self, action: Callable[[], None], force: bool) -> None:
+        if (start := time.perf_counter()) >= self._next_time or force:
+            action()
+            self._next_time = start + max(SHORTEST_PAUSE, (time.perf_counter() - start) / SHARE)
+
+
 class LiveView:
     def __init__(self, model: LanguageModel, steps: int) -> None:
         self.model, self.steps = model, steps
         self._metrics: Lines = []
         self._handle: Any = None
-        self._next_time, self._sampled_step, self._sample = 0.0, 0.0, ""
+        self._sampled_step, self._sample = 0.0, ""
+        self._sampling, self._drawing = Throttle(), Throttle()
 
     def update(self, metrics: Lines) -> None:
         self._metrics = metrics
-        if metrics and (start := time.perf_counter()) >= self._next_time:
-            evaluated = [line["step"] for line in metrics if "val_loss" in line]
-            if evaluated and evaluated[-1] > self._sampled_step:
-                self._sampled_step, self._sample = metrics[-1]["step"], _sample(self.model)
-            self._draw()
-            self._next_time = start + max(SHORTEST_PAUSE, (time.perf_counter() - start) / DRAWING_SHARE)
+        if "val_loss" in metrics[-1]:
+            self._sampling.run(self._take_sample, force=metrics[-1]["step"] >= self.steps)
+        self._drawing.run(self._draw, force=False)
 
     def close(self) -> None:
         """Draw what the throttle held back. It runs no model, since the device may be what ended the run."""
         if self._metrics:
             self._draw()
+
+    def _take_sample(self) -> None:
+        self._sampled_step = self._metrics[-1]["step"]
+        try:
+            self._sample = self.model.generate(max_new_tokens=SAMPLE_TOKENS, seed=0)
+        except UserError as error:  # training goes on, or says for itself why it cannot
+            self._sample = f"(none: {error})"
 
     def _draw(self) -> None:
         from IPython.display import display
@@ -61,13 +78,6 @@ class LiveView:
 
 def run_html(run: "Run") -> str:
     return _verbatim("\n".join([repr(run), repr(run.model), *run.verdict()])) + _curve(run.metrics, run.steps)
-
-
-def _sample(model: LanguageModel) -> str:
-    try:
-        return model.generate(max_new_tokens=SAMPLE_TOKENS, seed=0)
-    except UserError as error:  # training goes on, or says for itself why it cannot
-        return f"(none: {error})"
 
 
 def _curve(metrics: Lines, steps: int) -> str:
