@@ -100,10 +100,12 @@ ng.set_device(*{adapter})
 options = dict(max_iters=200, eval_interval=20, n_layer=1, n_head=2, n_embd=16, block_size=12, batch_size=3)
 """
     interrupted = """
-update = LiveView.update
-LiveView.update = lambda view, metrics: (update(view, metrics), _thread.interrupt_main())
+def interrupt_once(view, metrics, update=LiveView.update):
+    LiveView.update = update
+    _thread.interrupt_main()
+
+LiveView.update = interrupt_once
 run = ng.train("text.txt", **options)
-LiveView.update = update
 assert run.stopped_by and run.steps < 200
 """
     continued = "run = run.resume()\nassert run.steps == 200\nrun"
