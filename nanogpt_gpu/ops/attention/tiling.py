@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from typing import Literal, TypeAlias
 
 from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, DirectTile, MatrixTile, NarrowedTile, PortableTile, Tile
-from nanogpt_gpu.registry import ceil_div
+from nanogpt_gpu.registry import ceil_div, power_of_two
 from nanogpt_gpu.runtime.adapters import MatrixUnit
 from nanogpt_gpu.runtime.gpu import Limits
 
@@ -21,6 +21,9 @@ SUMS_PER_THREAD = 128  # beyond this many f32, registers spill
 # A matrix tile counts in fragments and its workers are subgroups.
 MATRIX_TILES = [(4, 1, 4), (2, 1, 2), (1, 2, 2), (1, 1, 1)]
 PORTABLE_TILES = [(32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
+# Heads of 9 or 10 octets would give each worker eight of 32 rows, and leave almost half of them idle. Six teams
+# of four rows keep them busy, and need so much less workgroup memory that one more workgroup shares a core.
+ODD_HEAD_TILES = {9: [(24, 16, 64)], 10: [(24, 16, 64)]}
 
 
 @dataclass(frozen=True, eq=False)  # each exists once, and is looked up on every eager launch
@@ -99,7 +102,7 @@ def _share_out(rows: int, columns: int, workers: int, unit: MatrixUnit | None) -
         across = workers // down
         return Accumulator(rows, ceil_div(columns, across * unit.n) * across * unit.n, down, across)
     across = columns // 8
-    return Accumulator(rows, columns, min(rows, 1 << ((workers // across).bit_length() - 1)), across)
+    return Accumulator(rows, columns, rows // power_of_two(ceil_div(rows, workers // across)), across)
 
 
 @lru_cache(maxsize=1024)
@@ -112,7 +115,8 @@ def choose_tiling(
         sums = tiling.result_sums.height * tiling.result_sums.width * (2 if role == "keys" else 1)
         return tiling.bytes <= limits.workgroup_bytes and sums <= SUMS_PER_THREAD * (unit.lanes if unit else 1)
 
-    tilings = [lay_out(role, size, head_size, packed, unit) for size in (MATRIX_TILES if unit else PORTABLE_TILES)]
+    sizes = MATRIX_TILES if unit else ODD_HEAD_TILES.get(ceil_div(head_size, 8), []) + PORTABLE_TILES
+    tilings = [lay_out(role, size, head_size, packed, unit) for size in sizes]
     usable = [t for t in tilings if fits(t)] or [t for t in tilings[-1:] if t.bytes <= limits.workgroup_bytes]
     if not usable:
         return choose_tiling(role, heads, rows, head_size, packed, None, limits) if unit else _unstaged(tilings[-1])

@@ -30,7 +30,7 @@ class Tile(ABC):
 
     @property
     def stride(self) -> int:
-        return self.octets * (1 if self.packed else 2) + 1
+        return self.octets * (1 if self.packed else 2) | 1
 
     @property
     @abstractmethod
@@ -65,7 +65,7 @@ class PortableTile(Tile):
 
     @property
     def slots(self) -> int:
-        return self.rows * self.stride + -(-self.rows // 8)
+        return -(-self.rows // 8) * (min(8, self.rows) * self.stride + 1)
 
     @property
     def declaration(self) -> str:
