@@ -12,6 +12,7 @@ from nanogpt_gpu import ops
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.lora import Adaptable
+from nanogpt_gpu.ops.sequence_loss import loss_by_sequence
 from nanogpt_gpu.runtime.devices import Device, current_device
 from nanogpt_gpu.tape import checkpoint
 from nanogpt_gpu.tensors import Shape, Tensor, tensor
@@ -72,14 +73,18 @@ class GPT(Adaptable):
 
         Training passes `seed`, which turns dropout on. Decoding passes a `cache` that holds `past_len` tokens.
         """
-        config, call = self.config, Call(seed, cache, past_len)
+        x = self.residual_stream(tokens, Call(seed, cache, past_len))
+        return self.unembed(x[:, -1:] if last_only and tokens.width > 1 else x)
+
+    def residual_stream(self, tokens: Tensor, call: Call) -> Tensor:
+        config = self.config
         self._check(tokens, call)
-        x = self.embed(tokens, call)  # (B, T, C): the residual stream, which each block adds to
+        x = self.embed(tokens, call)  # (B, T, C), which each block adds to
         for layer in range(config.n_layer):
             y = (checkpoint(self.block) if self.checkpoint else self.block)(x, layer, call)
             skip = config.layer_drop and call.dropout(config.layer_drop, 3 * config.n_layer + 1 + layer)
             x = x + ops.drop_sequences(y - x, skip) if skip else y
-        return self.unembed(x[:, -1:] if last_only and tokens.width > 1 else x)
+        return x
 
     def embed(self, tokens: Tensor, call: Call) -> Tensor:
         config = self.config
@@ -152,6 +157,9 @@ class GPT(Adaptable):
         self, tokens: Tensor, targets: Tensor, seed: Tensor | None = None, *, label_smoothing: float = 0.0
     ) -> Tensor:
         """The mean cross-entropy in nats, over the targets that are not -1."""
+        logits_outweigh_a_block = self.config.vocab_size > 4 * self.config.hidden_size
+        if self.checkpoint and logits_outweigh_a_block and type(self).__call__ is GPT.__call__:
+            return loss_by_sequence(self.unembed, self.residual_stream(tokens, Call(seed)), targets, label_smoothing)
         return ops.cross_entropy(self(tokens, seed), targets, label_smoothing=label_smoothing)
 
     def score(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,16 +12,17 @@ from nanogpt_gpu.training.recipe import Recipe
 from nanogpt_gpu.training.step import Trainer
 
 NOISY = replace(CONFIG, dropout=0.1, attention_dropout=0.2, layer_drop=0.3)
+WORDY = replace(NOISY, vocab_size=300, tied_head=True)  # checkpointing takes its logits a sequence at a time
 ROWS = 5
 # Activations are most of its memory, and sizes are rounded by little.
 ROOMY = SHAPE | {"batch_size": 64, "max_iters": 3, "dropout": 0.1, "precision": "f32"}
 
 
-def loss_and_gradients(packed, rows, checkpoint):
+def loss_and_gradients(config, packed, rows, checkpoint):
     windows = random_windows(batch=ROWS)
     targets = windows[:, 1:].copy()
     targets[0, 2:], targets[2], targets[3, ::2] = -1, -1, -1
-    trainer = Trainer(random_model(packed, NOISY), Recipe("adamw", 0.01, 0, 0, 0.1), targets.shape, seed=3)
+    trainer = Trainer(random_model(packed, config), Recipe("adamw", 0.01, 0, 0, 0.1), targets.shape, seed=3)
     trainer.split(rows, checkpoint)
     trainer.step(windows[:, :-1], targets, 1, 1.0)
     loss, _, _, skipped = trainer.optimizer.control.log.numpy()[0]
@@ -30,10 +31,12 @@ def loss_and_gradients(packed, rows, checkpoint):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
-@pytest.mark.parametrize(("rows", "checkpoint"), [(2, False), (1, False), (ROWS, True), (2, True)])
-def test_pieces_and_checkpoints_give_the_whole_batchs_gradient(rows, checkpoint, packed, device):
+@pytest.mark.parametrize(
+    ("config", "rows", "checkpoint"), [(NOISY, 2, False), (NOISY, 1, False), (NOISY, ROWS, True), (WORDY, 2, True)]
+)
+def test_pieces_and_checkpoints_give_the_whole_batchs_gradient(config, rows, checkpoint, packed, device):
     (loss, gradients), (whole_loss, whole) = (
-        loss_and_gradients(packed, *x) for x in ((rows, checkpoint), (ROWS, False))
+        loss_and_gradients(config, packed, *x) for x in ((rows, checkpoint), (ROWS, False))
     )
     tolerance = PACKED_MODEL if packed else F32_MODEL
     assert relative_error(loss, whole_loss) < tolerance

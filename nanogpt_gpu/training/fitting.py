@@ -68,9 +68,9 @@ def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Roo
         rows = most_rows
         while rows >= least_rows:
             trainer.split(rows, checkpoint)
-            rows, is_free = trainer.rows, limit is None and trainer.pieces == 1
+            rows, is_free = trainer.rows, limit is None and trainer.pieces == 1 and not checkpoint
             if evaluator:
-                evaluator.resize(rows, may_exceed=is_free)
+                evaluator.resize(1 if checkpoint else rows, may_exceed=is_free)
             try:
                 peak = _claim(trainer, evaluator, room)
             except OutOfMemory as error:
