@@ -19,7 +19,7 @@ MAX_BIND_GROUPS = 8192
 FLOPS_PER_BYTE = 10  # what a slow GPU computes while it moves one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # a key of the tilings' caches, where hashing its fields would take time
 class Limits:
     binding_bytes: int
     workgroup_bytes: int
@@ -130,8 +130,13 @@ class Gpu:
                 self.launch(program, groups, reads, writes, share, constants, label, work)
             return
         tensors = {**reads, **writes}
-        formats = [storage and storage.format for storage in tensors.values()]
-        key = (program, *tensors, *formats, *params, *map(type, params.values()), *constants.items())
+        used, numbers = [], params.values()
+        key: Any = [program, len(reads), *params, *map(type, numbers), *constants, *constants.values()]
+        for name, storage in tensors.items():
+            if storage is not None:
+                key += name, storage.format
+                used.append(storage.span)
+        key, spans = tuple(key), tuple(used)
         pipeline = self._pipelines.get(key)
         if pipeline is None:
             bindings = {
@@ -144,8 +149,7 @@ class Gpu:
         count = int(params["end_group"] - params["first_group"]) if "end_group" in params else groups
         height = -(-count // self.limits.grid_width)
         width = -(-count // height)
-        spans = tuple([storage.span for storage in tensors.values() if storage])
-        values = pipeline.pack(groups, width, *params.values())
+        values = pipeline.pack(groups, width, *numbers)
         if self.recording:
             launch = Launch(label, flops, pipeline, spans, values, (width, height))
             self.recording.add(launch, [*filter(None, reads.values())], [*filter(None, writes.values())])

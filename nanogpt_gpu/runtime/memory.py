@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 from nanogpt_gpu.errors import OutOfMemory
@@ -39,6 +40,13 @@ class Buffer:
             self.meter.add(-self.size)
 
 
+@lru_cache(maxsize=4096)
+def _rounded(size: int, largest: int) -> int:
+    """Eight sizes to each doubling, so that tensors of nearly one size share buffers."""
+    step = min(max(256, 1 << max(0, size.bit_length() - 4)), MOST_ROUNDING)
+    return min(-(-size // step) * step, largest)
+
+
 class Pool:
     def __init__(self, device: Any, largest: int) -> None:
         self.device = device
@@ -50,14 +58,11 @@ class Pool:
         self.lent: set[Buffer] = set()
 
     def take(self, size: int) -> Buffer:
-        # Eight sizes to each doubling, so that tensors of nearly one size share buffers.
-        step = min(max(256, 1 << max(0, size.bit_length() - 4)), MOST_ROUNDING)
-        size = min(-(-size // step) * step, self.largest)
-        if not self.idle[size]:
+        size = _rounded(size, self.largest)
+        if not (idle := self.idle[size]):
             return self.create(Buffer(size))
-        buffer = self.idle[size].pop()
         self.idle_bytes -= size
-        return buffer
+        return idle.pop()
 
     def create(self, buffer: Buffer) -> Buffer:
         try:
