@@ -26,6 +26,7 @@ from nanogpt_gpu.tensors import Tensor, in_float64, padded, tensor
 
 BLANKS = Program("runtime/blanks.wgsl", access="scalar")
 MOST_TENSORS = 8  # what every device binds
+TAKEN_NAMES = {"groups", "grid_width", "first_group", "end_group", "flops"}  # by the launch itself
 NAN_BITS = 0xFFFFFFFF  # NaN as an f32 and as two f16, and -1 as an integer
 
 
@@ -112,10 +113,12 @@ def launch(
             y.data = outputs[name].numpy().astype(y.dtype)
         return
     tensors = _check_tensors(reads, writes)
-    if not isinstance(groups, Integral) or groups < 1:
-        raise UserError(f"launch: the number of workgroups must be a whole number of 1 or more, not {groups!r}.")
+    if not isinstance(groups, Integral) or not 1 <= int(groups) < 2**31:
+        raise UserError(f"launch: the number of workgroups must be a whole number from 1 to 2**31, not {groups!r}.")
     if not isinstance(threads, Integral) or not 1 <= threads <= THREADS:
         raise UserError(f"launch: a workgroup has 1 to {THREADS} threads, not {threads!r}.")
+    if taken := TAKEN_NAMES & {*(params or ()), *constants}:
+        raise UserError(f"launch: the name {min(taken)} is taken. Choose another.")
     sizes = {f"{name}_{size}": getattr(x, size) for name, x in tensors.items() for size in ("rows", "width")}
     values = sizes | {name: _number(name, value) for name, value in (params or {}).items()}
     if unfit := [name for name, value in values.items() if isinstance(value, int) and not 0 <= value < 2**32]:

@@ -181,6 +181,12 @@ def test_workgroup_memory_starts_as_zero(gpu):
     assert not launched(wgsl, ng.tensor(np.ones((300, 8))), 300, threads=8).numpy().any()
 
 
+def test_too_much_workgroup_memory_is_refused(gpu):
+    wgsl = "var<workgroup> a: array<vec4f, SIZE * THREADS>;\nfn compute(group: u32, thread: u32) { a[thread].x = 1; }"
+    with pytest.raises(ng.UserError, match="409,600 bytes of workgroup memory"):
+        launched(wgsl, ng.tensor(1.0), SIZE=100)
+
+
 def test_wgsl_is_not_a_template(gpu):
     wgsl = "// {# {% if {{ x }}\nfn compute(group: u32, thread: u32) {{ set_y(0, 0, p.scale * f32(p.count)); }}"
     assert launched(wgsl, ng.tensor([0.0]), params={"scale": np.float32(1.5), "count": np.int64(2)}).item() == 3
@@ -274,6 +280,7 @@ ONE = ng.Formula("x", "x", np.array)
 MISTAKES = {
     "no NumPy twin": lambda: ng.Elementwise("f", ng.Formula("x", "x"))(ng.tensor(X)),
     "takes names, WGSL": lambda: ng.Formula("x * x", np.square),
+    "end in `return": lambda: ng.Formula("x", "let a = x; a * 2"),
     "distinct names": lambda: ng.Formula("x * x", "x"),
     "takes `dx`, which is none of x, y, dy": lambda: ng.Elementwise("f", ONE, lambda dx: dx),
     "a gradient for each of x": lambda: ng.Elementwise("f", ONE, ONE, ONE),
@@ -299,11 +306,12 @@ def test_a_mistake_in_a_definition_is_explained(message, cpu):
 
 LAUNCH_MISTAKES = {
     "named only once": lambda x, y: (1, {"x": y}, {"y": y}),
-    "whole number of 1 or more": lambda x, y: (7 / 4, {"x": x}, {"y": y}),
+    "whole number from 1": lambda x, y: (7 / 4, {"x": x}, {"y": y}),
     "x must be a tensor": lambda x, y: (1, {"x": X}, {"y": y}),
     "by their names": lambda x, y: (1, [x], [y]),
     "which is no u32": lambda x, y: (1, {"x": x}, {"y": y}, {"shift": -1}),
     "must be a number": lambda x, y: (1, {"x": x}, {"y": y}, {"shift": x}),
+    "the name groups is taken": lambda x, y: (1, {"x": x}, {"y": y}, {"groups": 1}),
     "up to 8 tensors": lambda x, y: (1, {f"x{i}": x for i in range(8)}, {"y": y}),
 }
 

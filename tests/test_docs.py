@@ -121,4 +121,4 @@ assert run.stopped_by and run.steps < 200
     assert "<img" in live
     assert "<img" in result
     second, third = ("".join(x.text for x in cell.outputs if x.get("name") == "stdout") for cell in cells[-2:])
-    assert second.split()[-1] == third.split()[-1]
+    assert int(third.split()[-1]) - int(second.split()[-1]) < 4096  # sizes are rounded, and the weights take 25 KiB

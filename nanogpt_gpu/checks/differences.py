@@ -1,6 +1,6 @@
 """Finite differences of a function of tensors, taken in float64 on the CPU."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -75,7 +75,8 @@ def _holding(tensors: Mapping[str, Tensor], values: Mapping[str, np.ndarray]) ->
 
 
 def as_list(result: Any) -> list[Tensor]:
-    outputs = [y for y in result if y is not None] if isinstance(result, tuple | list) else [result]
+    several = isinstance(result, Iterable) and not isinstance(result, Tensor | np.ndarray)
+    outputs = [y for y in result if y is not None] if several else [result]
     if not outputs or not all(isinstance(y, Tensor) for y in outputs):
         raise UserError(f"The function must return a tensor, or a tuple of them, not {type(result).__name__}.")
     return outputs

@@ -33,7 +33,10 @@ class Formula:
             raise UserError(f"Formula: there must be 1 to {MOST_OPERANDS} operands, not {len(self.operands)}.")
         self.text = wgsl.strip()
         self.numpy: Callable[..., Any] = numpy or self._no_twin
-        self._is_expression = not re.search(r"\breturn\b", re.sub("//.*", "", wgsl))
+        bare = re.sub("//.*", "", wgsl).strip().rstrip(";")
+        self._is_expression = not re.search(r"\breturn\b", bare)
+        if self._is_expression and (not bare or ";" in bare):
+            raise UserError("Formula: the WGSL must be one expression, or statements that end in `return ...;`.")
         self._code = wgsl.rstrip().rstrip(";") if self._is_expression else wgsl
         caller = sys._getframe(1)
         if user_code.is_users(caller):

@@ -1,7 +1,6 @@
 """WGSL templates, and their compilation into pipelines."""
 
 import math
-import re
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -85,7 +84,9 @@ class Compiler:
         types = {name: "f32" if isinstance(value, float) else "u32" for name, value in params.items()}
         context = {"threads": constants.get("threads", THREADS), "unit": None, "packs_overflow": self.packs_overflow}
         if program.text:
-            variables = _workgroup_variables(program.text)
+            variables = user_code.workgroup_variables(program.text)
+            room = self.device.limits["max-compute-workgroup-storage-size"]
+            user_code.check_room(variables, {"THREADS": context["threads"], **constants}, room)
             context |= {"text": program.text, "bindings": bindings, "constants": constants, "variables": variables}
         else:
             context |= {**tensors, **constants}
@@ -128,19 +129,6 @@ class Compiler:
             layout=self.device.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={"module": self.device.create_shader_module(code=source), "entry_point": "main"},
         )
-
-
-def _workgroup_variables(text: str) -> list[tuple[str, list[str], str]]:
-    """The name, the array lengths from the outermost in, and the element's type of each."""
-    code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", text)
-    variables = []
-    for name, kind in re.findall(r"var\s*<\s*workgroup\s*>\s*(\w+)\s*:([^;]+);", code):
-        lengths = []
-        while array := re.fullmatch(r"\s*array\s*<(.+),([^,]+)>\s*", kind, re.DOTALL):
-            kind = array[1]
-            lengths.append(array[2].strip())
-        variables.append((name, lengths, kind.strip()))
-    return variables
 
 
 @cache

@@ -1,13 +1,17 @@
 """WGSL that a user wrote: marking it within a generated shader, and pointing a compiler's error back at it."""
 
 import linecache
+import math
 import re
 import textwrap
+from collections.abc import Mapping
 from types import FrameType
+from typing import TypeAlias
 
 from nanogpt_gpu.errors import UserError
 
 BEGIN, END = "// your code begins", "// your code ends"
+Variable: TypeAlias = tuple[str, list[str], str]  # a name, array lengths from the outermost in, and the element's type
 
 # Kept apart from the text, so that a cell which is run again compiles nothing new.
 _origins: dict[str, tuple[str, int]] = {}
@@ -24,10 +28,35 @@ def marked(text: str, file: str, line: int) -> str:
     return f"\n{BEGIN}\n{text}\n{END}\n"
 
 
+def workgroup_variables(text: str) -> list[Variable]:
+    code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", text)
+    variables = []
+    for name, kind in re.findall(r"var\s*<\s*workgroup\s*>\s*(\w+)\s*:([^;]+);", code):
+        lengths = []
+        while array := re.fullmatch(r"\s*array\s*<(.+),([^,]+)>\s*", kind, re.DOTALL):
+            kind = array[1]
+            lengths.append(array[2].strip())
+        variables.append((name, lengths, kind.strip()))
+    return variables
+
+
+def check_room(variables: list[Variable], constants: Mapping[str, object], room: int) -> None:
+    """wgpu leaves this to the driver, which may crash. What cannot be counted here counts as little."""
+    size = 0
+    for _, lengths, kind in variables:
+        factors = [str(constants.get(x.strip(), x)).strip(" iu") for length in lengths for x in length.split("*")]
+        lanes = int(vector[1]) if (vector := re.match(r"vec(\d)", kind)) else 1
+        size += 4 * lanes * math.prod(int(factor) for factor in factors if factor.isdecimal())
+    if size > room:
+        raise UserError(f"The program needs {size:,} bytes of workgroup memory, and this device has {room:,}.")
+
+
 def explain(source: str, report: str) -> UserError:
     """The compiler's `report` on `source`, in terms of the user's own lines."""
     lines = source.split("\n")
     places, reason = _read_naga(report) if "┌─" in report else _read_tint(report)
+    if re.search("type mismatch|match the type|can't work with|no matching overload", reason):
+        reason += "\nWGSL converts no variable's type by itself. Write f32(i) or u32(i), and start a loop at 0u."
     spans = list(zip(*([i for i, line in enumerate(lines) if line == mark] for mark in (BEGIN, END)), strict=False))
     for row, column in places:
         for begin, end in spans:
