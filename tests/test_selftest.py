@@ -6,12 +6,13 @@ from nanogpt_gpu import registry
 from nanogpt_gpu.checks.cases import CASES
 from nanogpt_gpu.checks.compare import check_case, compile_ahead
 from nanogpt_gpu.cli import main
+from nanogpt_gpu.training.device_checks import CHECKS
 
 
 def test_it_checks_every_case(run):
     report = run("selftest --device cpu --precision f16")
     assert "Device: CPU" in report
-    assert f"{len(CASES)} of {len(CASES)} checks passed" in report
+    assert f"of {len(CASES) + len(CHECKS)} checks passed" in report
 
 
 def test_a_wrong_kernel_fails_it_and_is_named(adapter, monkeypatch, capsys):
@@ -23,6 +24,11 @@ def test_a_wrong_kernel_fails_it_and_is_named(adapter, monkeypatch, capsys):
     assert "FAILED" not in rows["exp"]
     assert "softmax (f32): output 0, element" in out
     assert "checks failed" in err
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_checks_beyond_the_op_table_pass_in_wgsl(name, gpu):
+    assert CHECKS[name](gpu, True) < 0.02
 
 
 def test_an_unknown_op_is_refused(refused):

@@ -18,8 +18,9 @@ class Options(DeviceOptions):
 def run(options: Options) -> None:
     from nanogpt_gpu.checks.selftest import selftest
     from nanogpt_gpu.runtime.devices import set_device
+    from nanogpt_gpu.training.device_checks import CHECKS
 
     device = set_device(options.device or "auto", options.kernels)
-    if failures := selftest(device, options.ops, options.precision):
+    if failures := selftest(device, CHECKS, options.ops, options.precision):
         advice = " `--kernels portable` may still work." if device.kernels == "matrix" else ""
         raise UserError(f"{failures} of the checks failed. Please report it with the text above.{advice}")

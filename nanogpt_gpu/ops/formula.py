@@ -76,7 +76,7 @@ def guarded_twin(twin: Callable[..., Any]) -> Callable[..., Any]:
         return x
 
     def own(result: Any) -> Any:
-        return None if result is None else np.require(result, requirements="WO")
+        return None if result is None else np.require(result, requirements=["W", "O"])
 
     @wraps(twin)
     def guarded(*inputs: Any, **attributes: Any) -> Any:
