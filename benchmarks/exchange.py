@@ -9,6 +9,7 @@ keeps the optimizer, and adds the measured exchange and a ring all-reduce's 2 (n
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 from nanogpt_gpu.training.ranks import join_ranks
@@ -17,6 +18,7 @@ ranks = join_ranks()  # before NumPy loads
 
 import numpy as np  # noqa: E402
 
+from nanogpt_gpu.replays import replay  # noqa: E402
 from nanogpt_gpu.runtime.devices import open_device, packs_f16  # noqa: E402
 from nanogpt_gpu.training.benchmark import Workload  # noqa: E402
 from nanogpt_gpu.training.presets import PRESETS  # noqa: E402
@@ -24,14 +26,15 @@ from nanogpt_gpu.training.presets import PRESETS  # noqa: E402
 MACHINES, GIGABITS = (2, 4, 8, 16, 32, 64), (1, 10, 100)
 
 
-def timed(work: Callable[[], None], wait: Callable[[], object], repeats: int = 5) -> float:
+def timed(work: Callable[[], None], wait: Callable[[], object], repeats: int = 1) -> float:
     def once() -> float:
         start = time.perf_counter()
-        work()
+        for _ in range(repeats):
+            work()
         wait()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / repeats
 
-    return median(once() for _ in range(repeats))
+    return median(once() for _ in range(5))
 
 
 def measure(name: str) -> tuple[float, float, float, float, int]:
@@ -42,8 +45,9 @@ def measure(name: str) -> tuple[float, float, float, float, int]:
         workload = Workload(PRESETS[name], device, packed_f16, "muon")
         alone, optimizer = workload.seconds_per_step(), workload.trainer.optimizer
         one = optimizer.control.loss_scale.filled(1e-3)
-        update = timed(lambda: optimizer.apply(one, one), optimizer.control.loss_scale.numpy)
-        del workload, optimizer
+        apply = replay(partial(optimizer.apply, one, one), device=device)
+        update = timed(apply, optimizer.control.loss_scale.numpy, repeats=20)
+        del workload, optimizer, apply
     ranks.gather(None)
     workload = Workload(PRESETS[name], device, packed_f16, "muon", ranks=ranks)
     shared, optimizer = workload.seconds_per_step(), workload.trainer.optimizer

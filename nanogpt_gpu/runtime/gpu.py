@@ -214,10 +214,16 @@ class Gpu:
         for effect in plan.host_effects:
             effect()
 
-    def reset_peak(self) -> None:
-        """Free the idle buffers, and measure peak memory afresh."""
+    def reclaim(self) -> None:
+        """Give the memory of idle and dead buffers back to the driver."""
         self.flush()
         self._drop_idle()
+        for _ in range(2):  # it frees a buffer only once it has seen a later submit finish
+            self.read(self.fault)
+
+    def reset_peak(self) -> None:
+        """Measure peak memory afresh."""
+        self.reclaim()
         self.pool.meter.peak = self.pool.meter.current
 
     def _queue(self, dispatches: Sequence[Dispatch]) -> None:

@@ -63,7 +63,7 @@ class Room:
 
 def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Room) -> Fit:
     """Set the quickest way of running that stays within the limit and that the device can allocate."""
-    resting, limit = room.resting, room.limit
+    device, resting, limit, obstacle = trainer.model.device, room.resting, room.limit, ""
     for checkpoint, least_rows in _ways(trainer, most_rows):
         rows = most_rows
         while rows >= least_rows:
@@ -71,6 +71,8 @@ def fit(trainer: Trainer, evaluator: Evaluator | None, most_rows: int, room: Roo
             rows, is_free = trainer.rows, limit is None and trainer.pieces == 1 and not checkpoint
             if evaluator:
                 evaluator.resize(1 if checkpoint else rows, may_exceed=is_free)
+            if obstacle and isinstance(device, Gpu):
+                device.reclaim()
             try:
                 peak = _claim(trainer, evaluator, room)
             except OutOfMemory as error:

@@ -38,6 +38,7 @@ class Trainer:
         settings = recipe.settings({name: weight.shape for name, weight in weights.items()})
         self.optimizer = Optimizer(weights, settings, grad_clip=recipe.grad_clip, loss_scale=loss_scale)
         self.share = ceil_div(shape[0], ranks.count)  # this rank's sequences
+        self._loss = tensor(0.0, device=model.device)  # of the pieces so far
         self.split(self.share)
 
     @property
@@ -50,7 +51,7 @@ class Trainer:
         self.model.checkpoint = checkpoint
         # These close over the parts and not over `self`, so that a trainer's memory goes when it does.
         model, optimizer, smoothing = self.model, self.optimizer, self.recipe.label_smoothing
-        total = self._loss = tensor(0.0, device=model.device)
+        total = self._loss
 
         def learn(tokens: Tensor, targets: Tensor, seed: Tensor, rate: Tensor) -> None:
             with Tape() as tape:

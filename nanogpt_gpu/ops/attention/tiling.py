@@ -21,9 +21,9 @@ SUMS_PER_THREAD = 128  # beyond this many f32, registers spill
 # A matrix tile counts in fragments and its workers are subgroups.
 MATRIX_TILES = [(4, 1, 4), (2, 1, 2), (1, 2, 2), (1, 1, 1)]
 PORTABLE_TILES = [(32, 16, 64), (16, 16, 64), (8, 8, 64), (4, 8, 64)]
-# Heads of 9 or 10 octets would give each worker eight of 32 rows, and leave almost half of them idle. Six teams
-# of four rows keep them busy, and need so much less workgroup memory that one more workgroup shares a core.
-ODD_HEAD_TILES = {9: [(24, 16, 64)], 10: [(24, 16, 64)]}
+# Heads of 9 or 10 octets would give each worker eight of 32 rows, and leave almost half of them idle.
+# These have as many teams of four rows as the workers can make.
+ODD_HEAD_TILES = {9: [(56, 16, 128), (24, 16, 64)], 10: [(24, 16, 64)]}
 
 
 @dataclass(frozen=True, eq=False)  # each exists once, and is looked up on every eager launch
