@@ -82,7 +82,6 @@ def run_training(data: list[str], options: TrainOptions, ranks: Ranks, gpt_class
         except UserError as error:
             raise UserError(f"{error}{_what_is_left(folder, options.resume)}") from error.__cause__
         ranks.gather(None)  # the model file is whole
-        assert score is not None
         if 0 < position.best_at < position.step:
             best = read_model(path / MODEL_FILE)[0]
             run.trainer.optimizer.weights.load(best.adapters[best.attached][1] if best.attached else best.weights)

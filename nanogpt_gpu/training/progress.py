@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.tensors import Tensor
 from nanogpt_gpu.training.evaluation import Score
+from nanogpt_gpu.training.plan import Plan
 from nanogpt_gpu.training.run_folder import Metrics
 from nanogpt_gpu.training.state import Position
 
@@ -18,7 +19,7 @@ POLL_SECONDS = 0.1  # reading the log back costs about as much as a small step
 STEPS_PER_LINE, MOST_LINES = 20, 1000
 DIVERGED = 10  # times the loss of guessing, or the first step's
 
-Report = Callable[[Metrics, float | None], None]  # takes a line, and the tokens a second
+Listener = Callable[[Metrics], None]  # takes each line
 
 
 class Poll(NamedTuple):
@@ -28,8 +29,8 @@ class Poll(NamedTuple):
 
 
 class Progress:
-    def __init__(self, position: Position, log: Tensor, tokens_per_step: int, vocab_size: int, report: Report) -> None:
-        self.position, self.log, self.tokens_per_step, self.report = position, log, tokens_per_step, report
+    def __init__(self, position: Position, log: Tensor, plan: Plan, listeners: Sequence[Listener]) -> None:
+        self.position, self.log, self.tokens_per_step, self.listeners = position, log, plan.tokens_per_step, listeners
         self.seconds_per_step: float | None = None
         self.done = position.step  # the steps that are known to have finished
         self._start = time.perf_counter() - position.seconds
@@ -38,16 +39,16 @@ class Progress:
         self._poll: Poll | None = None
         self._lines_due: deque[tuple[int, float]] = deque()
         self._rows: list[np.ndarray] = []  # of the log, since the last line
-        self._ceiling = DIVERGED * math.log(max(vocab_size, 2))
+        self._ceiling = DIVERGED * math.log(max(plan.config.vocab_size, 2))
 
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self._start
 
-    def after_step(self, steps: int, needs_line: bool) -> None:
+    def after_step(self, steps: int, may_end_line: bool) -> None:
         """Ask for the log now and then, and take in what was asked for last time."""
         step = self.position.step
-        if step % (STEPS_PER_LINE * math.ceil(steps / STEPS_PER_LINE / MOST_LINES)) == 0 and needs_line:
+        if step % (STEPS_PER_LINE * math.ceil(steps / STEPS_PER_LINE / MOST_LINES)) == 0 and may_end_line:
             self._lines_due.append((step, self.elapsed))
         if step - (self._poll.step if self._poll else self.done) >= self._stride:
             self._poll, earlier = Poll(step, self.elapsed, self.log.numpy_later()), self._poll
@@ -100,7 +101,8 @@ class Progress:
             line |= {
                 f"val_{name}": getattr(score, name) for name in ("loss", "bits_per_byte", "perplexity", "accuracy")
             }
-        self.report(line, self.seconds_per_step and self.tokens_per_step / self.seconds_per_step)
+        for listener in self.listeners:
+            listener(line)
 
 
 def _diverged(step: int, loss: float) -> UserError:
