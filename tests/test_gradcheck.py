@@ -190,6 +190,16 @@ def test_a_new_model_is_checked_where_no_gradient_is_zero_and_is_left_as_it_was(
 
 
 @formats
+def test_a_new_adapter_on_a_new_model_is_checked_where_no_gradient_is_zero(packed, cpu):
+    gpt = ng.GPT(CONFIG, packed_f16=packed)
+    adapter = gpt.add_lora("new", ng.LoraConfig(rank=2))
+    gpt.attach("new")
+    report = ng.gradcheck(gpt)
+    assert list(report.inputs) == list(adapter.weights)
+    assert all(checked.largest > 0 for checked in report.inputs.values())
+
+
+@formats
 def test_a_fault_in_a_model_names_a_weight(packed, cpu, monkeypatch):
     relu2 = ops.relu2
     monkeypatch.setattr(relu2, "gradients", (ng.Formula("y, dy", "0", lambda y, dy: 2.1 * np.sqrt(y) * dy),))

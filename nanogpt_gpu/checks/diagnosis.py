@@ -51,7 +51,7 @@ def _pattern(probe: Probe, tolerance: float) -> str:
             ("row", wrong // width, gradient.size // width - 1),
             ("column", wrong % width, width - 1),
         ):
-            if last and (lines == last).all():
+            if last > 2 and (lines == last).all():
                 return f"{count}, only in the last {kind}. Check the kernel's bounds, and the number of workgroups."
     if 2 * len(wrong) > len(indices):
         return f"{count}, and by no constant factor. Is a term missing, or a sum over a broadcast axis?"

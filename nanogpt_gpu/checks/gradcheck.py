@@ -76,17 +76,16 @@ def gradcheck(
     if not (elements in (None, "all") or (isinstance(elements, int | np.integer) and elements >= 0)):
         raise UserError(f'gradcheck: elements must be a count or "all", not {elements!r}.')
     (rng,) = np.random.default_rng(seed).spawn(1)  # not the stream that the caller drew the inputs from
-    call, tensors = _model_loss(function, rng) if inputs is None else _bind(function, inputs)
+    call, tensors, zeros = _model_loss(function, rng) if inputs is None else (*_bind(function, inputs), {})
     if all(x.dtype == I32 for x in tensors.values()):
         raise UserError("gradcheck needs a float input: integers have no gradient.")
     elements = elements if elements is not None else MODEL_ELEMENTS if inputs is None else ELEMENTS
     check = partial(_check, call, tensors, tolerance, elements, directions, seed, rng)
 
-    # A new model's zero matrices make most gradients zero, which any code would reproduce.
-    with _moved([x for x in tensors.values() if inputs is None and not x.numpy().any()], 1.0, rng):
+    with _moved(zeros, rng):
         report = check()
         if _mostly_kinks(report):  # as at relu(zeros). Nearby there are slopes to compare
-            with _moved([x for x in tensors.values() if x.dtype != I32], 0.1, rng):
+            with _moved({x: 0.1 for x in tensors.values() if x.dtype != I32}, rng):
                 report = check()
     if name := _mostly_kinks(report):
         raise AssertionError(f"gradcheck: the function is too rough or too noisy near {name} to have a slope there.")
@@ -104,27 +103,38 @@ def _bind(function: Any, inputs: Any) -> tuple[Callable[[], Any], dict[str, Tens
     return partial(function, *tensors), {f"input {i}": x for i, x in enumerate(tensors)}
 
 
-def _model_loss(model: Any, rng: np.random.Generator) -> tuple[Callable[[], Any], dict[str, Tensor]]:
+def _model_loss(
+    model: Any, rng: np.random.Generator
+) -> tuple[Callable[[], Any], dict[str, Tensor], dict[Tensor, float]]:
+    """The loss, the weights that learn, and those to move: zeros give zero gradients, as any code does."""
     gpt: GPT = getattr(model, "gpt", model)
     if not hasattr(gpt, "config"):
         raise UserError("gradcheck takes a function and a list of inputs, or else a model.")
+    learning, shares = gpt.weights, dict.fromkeys(gpt.weights.values(), 1.0)
+    if gpt.attached is not None:
+        adapter = gpt.adapters[gpt.attached]
+        learning = adapter.weights
+        shares |= dict.fromkeys(learning.values(), 0.3 / adapter.config.scale)  # less than the weights that it adapts
     ids = rng.integers(gpt.config.vocab_size, size=(2, min(gpt.config.block_size, 8) + 1))
-    tensors = dict(gpt.weights if gpt.attached is None else gpt.adapters[gpt.attached].weights)
-    windows = ids[:, :-1], ids[:, 1:]
-    return lambda: gpt.loss(*(tensor(x, device=gpt.device) for x in windows)) * windows[0].size, tensors
+
+    def loss() -> Tensor:
+        tokens, targets = tensor(ids[:, :-1], device=gpt.device), tensor(ids[:, 1:], device=gpt.device)
+        return gpt.loss(tokens, targets) * targets.size  # a mean's gradient could underflow in f16
+
+    return loss, dict(learning), {x: share for x, share in shares.items() if not x.numpy().any()}
 
 
 @contextmanager
-def _moved(tensors: list[Tensor], share: float, rng: np.random.Generator) -> Iterator[None]:
-    """Add noise for a while. It is `share` of each element, or for a zero, of what suits a weight."""
-    originals = [x.numpy() for x in tensors]
+def _moved(shares: Mapping[Tensor, float], rng: np.random.Generator) -> Iterator[None]:
+    """Add noise for a while: a share of each element, or for a zero, of what suits a weight."""
+    originals = {x: x.numpy() for x in shares}
     try:
-        for x, values in zip(tensors, originals, strict=True):
+        for x, values in originals.items():
             sizes = np.where(values == 0, (len(x) if x.ndim > 1 else 4) ** -0.5, values)
-            x.assign(values + share * sizes * rng.uniform(-1, 1, x.shape))
+            x.assign(values + shares[x] * sizes * rng.uniform(-1, 1, x.shape))
         yield
     finally:
-        for x, values in zip(tensors, originals, strict=True):
+        for x, values in originals.items():
             x.assign(values)
 
 

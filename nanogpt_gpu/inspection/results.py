@@ -52,7 +52,9 @@ class HiddenStates(Plottable):
         length, margin = inches_for(self.tokens)
         picture = figure(length + 2.6, max(2.0, 0.25 * len(self.values)) + margin)
         axes = picture.add_subplot()
-        image = axes.imshow(np.sqrt(np.mean(self.values**2, -1)), aspect="auto", origin="lower")
+        sizes = np.sqrt(np.mean(self.values**2, -1))
+        scale = "log" if 0 < 20 * sizes.min() < sizes.max() else "linear"  # a trained model's first token stands out
+        image = axes.imshow(sizes, norm=scale, aspect="auto", origin="lower")
         axes.set_yticks(range(len(self.values)), _stages(len(self.values)), fontsize=8)
         axes.set_ylabel("after")
         label_tokens(axes, "x", self.tokens, "token")
@@ -75,16 +77,19 @@ class LogitLens(Plottable):
         """The likeliest next token at each stage, for the `last` positions."""
         tokens, shares, ids = self.tokens[-last:], self.values[:, -last:, 0], self.ids[:, -last:, 0]
         guesses = [[visible(self.spell(i), 10) for i in row] for row in ids]
-        cell = 0.2 + 0.085 * max(len(guess) for row in guesses for guess in row)
-        picture = figure(cell * len(tokens) + 2.6, max(2.0, 0.3 * len(ids)) + inches_for(tokens)[1])
+        cell = 0.2 + 0.085 * max(
+            len(label) for row in (*guesses, [visible(token, 10) for token in tokens]) for label in row
+        )
+        picture = figure(cell * len(tokens) + 2.6, max(2.0, 0.3 * len(ids)) + 0.8)
         axes = picture.add_subplot()
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
         for (stage, place), share in np.ndenumerate(shares):
             colour = "white" if share > 0.6 else "black"
             axes.text(place, stage, guesses[stage][place], ha="center", va="center", size=9, color=colour, **AS_TEXT)
         axes.set_yticks(range(len(ids)), _stages(len(ids)), fontsize=8)
-        axes.set_ylabel("guess at the next token, after")
-        label_tokens(axes, "x", tokens, "token just read")
+        axes.set_ylabel("guess, after")
+        label_tokens(axes, "x", tokens, "token just read", 10)
+        axes.tick_params("x", labelrotation=0)
         picture.colorbar(image, label="its probability")
         return picture
 
