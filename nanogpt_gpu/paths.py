@@ -16,4 +16,4 @@ def user_path(path: str | os.PathLike[str], purpose: str) -> Path:
         raise UserError(f"The path of {purpose} is empty.")
     if isinstance(path, str) and (len(path) > LONGEST_PATH or "\n" in path):
         raise UserError(f"{purpose} must be a path, and this looks like text. Save it to a file, and name that.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for a file such as Word's ~$essay.docx)

@@ -10,15 +10,18 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
-from support import SHAPE, TEXT, TRAIN
+from support import F32_MODEL, SHAPE, TEXT, TRAIN
 
 import nanogpt_gpu as ng
 from nanogpt_gpu.cli import main
 from nanogpt_gpu.runtime import devices
+from nanogpt_gpu.training.evaluation import Evaluator
 from nanogpt_gpu.training.run_folder import RunFolder
 from nanogpt_gpu.training.step import Trainer
 
@@ -75,6 +78,25 @@ def test_an_interrupted_run_ends_with_the_same_bits(stop_at, options, device, af
     assert steps == sorted({stop_at, 10, 20, 30})
 
 
+@pytest.mark.parametrize("stops", [[4], [14], [12, 14]])
+def test_a_stop_leaves_the_latest_model_if_it_is_best_and_that_changes_no_later_choice(
+    stops, cpu, after_step, monkeypatch
+):
+    score, step, now = Evaluator.score, Trainer.step, []
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: (now.append(arguments[3]), step(*arguments)))
+    monkeypatch.setattr(Evaluator, "score", lambda x: replace(score(x), loss={10: 2, 20: 3, 30: 4}.get(now[-1], 1)))
+    monkeypatch.setattr(sys, "ps1", ">>>", raising=False)
+    ng.train("text.txt", out_dir="whole", **NOISY)
+    for stop in stops:
+        after_step(stop, ctrl_c)
+        run = ng.train("text.txt", out_dir="cut", resume=stop != stops[0], **NOISY)
+        assert run.best_step == stop
+        assert_array_equal(ng.load("cut").logits([[1]]), ng.load("cut/state.safetensors").logits([[1]]))
+    assert run.resume().best_step == 10
+    assert_same_run("whole", "cut")
+    assert len(list(Path("cut").iterdir())) == len(list(Path("whole").iterdir()))
+
+
 def test_a_lora_run_resumes_exactly_without_its_base_model(cpu, after_step):
     base = ng.train("text.txt", **NOISY).out_dir
     options = {"init_from": base, "lora_rank": 2, "max_iters": 12, "eval_interval": 4}
@@ -110,15 +132,16 @@ def test_a_signal_saves_and_prints_the_command_that_goes_on(number, after_step, 
 
 def test_resuming_refuses_what_would_make_another_run(run, refused):
     assert "no run to resume" in refused("train --resume")
-    run(f"{TRAIN} --max-iters 5 --out-dir run")
+    run(f"{TRAIN} --max-iters 5 --out-dir run --seed 5")
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
     assert "--n-layer 3 cannot change" in refused("train --resume --out-dir run --n-layer 3")
+    assert "--seed 1337 cannot change" in refused("train --resume --out-dir run --seed 1337")
     assert "nothing to resume" in refused("train --resume --out-dir other")
     Path("text.txt").rename("moved.txt")
     Path("text.txt").write_text(TEXT.replace("old", "odd", 1), "utf-8")
     assert "has changed since" in refused("train --resume --out-dir run")
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
-    run("train moved.txt --resume --out-dir run --max-iters 6")
+    run("train moved.txt --resume --out-dir run --max-iters 6 --grad-clip 1 --encoding utf-8")
 
 
 @pytest.mark.parametrize(
@@ -133,6 +156,15 @@ def test_a_state_that_cannot_be_used_is_explained(spoil, message, run, refused):
     run(f"{TRAIN} --max-iters 5 --out-dir run")
     Path("run/state.safetensors").write_bytes(spoil(Path("run/state.safetensors").read_bytes()))
     assert re.search(message, refused("train --resume --out-dir run"))
+
+
+def test_a_run_saved_in_format_version_2_goes_on(cpu):
+    """Never write that file again: it stands for users' runs. It stopped at step 6 of 12."""
+    Path("run").mkdir()
+    Path("run/state.safetensors").write_bytes(
+        (Path(__file__).with_name("files") / "version_2_state.safetensors").read_bytes()
+    )
+    assert ng.train(resume=True, out_dir="run").val_loss == pytest.approx(2.6266136, rel=F32_MODEL)  # as when unbroken
 
 
 def test_two_processes_cannot_share_a_folder(run, refused):

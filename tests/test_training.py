@@ -35,7 +35,7 @@ def test_a_negative_or_zero_size_is_refused_by_name(name, value, refused):
 
 
 def test_times_and_sizes_are_read_as_people_write_them():
-    assert [seconds_in("", text) for text in ("90", "90s", "1.5m", "1.5 Min", ".025h")] == [90] * 5
+    assert [seconds_in("", text) for text in ("90", "90s", "1.5m", "1.5 Min", ".025h", "1m30s")] == [90] * 6
     assert [bytes_in("", text) for text in ("2GiB", "2g", "2048 MiB", "2GB")] == [2**31] * 3 + [2 * 10**9]
     assert TrainOptions(time_limit=90, max_memory=2**31).checked() == TrainOptions(
         time_limit="90.000000s", max_memory="2147483648B"
@@ -101,7 +101,7 @@ def test_label_smoothing_raises_the_training_loss_but_is_not_in_the_held_out_los
 
 def test_frozen_weights_stay_as_they_were(refused, capsys):
     gpt = train(freeze=["embedding", "blocks.0"]).model.gpt
-    start = initial_weights(gpt.config, TrainOptions.seed)
+    start = initial_weights(gpt.config, defaults.SEED)
     moved = {name for name, x in gpt.weights.numpy().items() if (x != start[name]).any()}
     assert moved == {"head", *(name for name in start if name.startswith("blocks.1."))}
     capsys.readouterr()
@@ -179,6 +179,10 @@ class TestFineTuning:
     def test_what_the_model_fixes_is_refused(self, flags, message, base, refused, capsys):
         capsys.readouterr()
         assert message in refused(f"train text.txt --init-from {base.out_dir} {flags}")
+
+    def test_a_new_model_can_take_its_tokenizer(self, base):
+        Path("~$less.txt").write_text("a bed\n" * 50)  # named as Word names its lock files
+        assert train("~$less.txt", tokenizer=base).model.tokenizer.to_json() == base.model.tokenizer.to_json()
 
     def test_lora_needs_a_model(self, refused):
         assert "--lora-rank means nothing without --init-from" in refused(f"{TRAIN} --lora-rank 2")

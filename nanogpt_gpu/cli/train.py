@@ -35,11 +35,12 @@ def run(options: Options) -> int:
     folder, verdict = str(result.out_dir), "\n".join(result.verdict())
     if result.stopped_by:
         print(f"{verdict}\nStopped after step {result.steps:,}, and saved in {folder}. To go on:")
-        print(f"  {_shell_line([*_launcher(), 'train', '--resume', '--out-dir', folder])}")
+        pipe = "(the same text) | " * ("-" in options.data)
+        print(f"  {pipe}{_shell_line([*_launcher(), 'train', '--resume', '--out-dir', folder])}")
         return 128 + result.stopped_by
     command = "chat" if result.model.tokenizer.has_chat else "sample"
     length = min(SAMPLE_TOKENS, SAMPLE_WORK // result.model.gpt.parameter_count)
-    show(result.model.generate(max_new_tokens=length, seed=options.seed).strip("\n") + "\n")
+    show(result.model.generate(max_new_tokens=length, seed=options.seed or 0).strip("\n") + "\n")
     print(f"\n{verdict}\nThe model is in {folder}. To {'talk to it' if command == 'chat' else 'sample more'}:")
     print(f"  {_shell_line([*_launcher(), command, folder])}")
     return 0

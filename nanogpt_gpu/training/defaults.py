@@ -52,6 +52,8 @@ TOKENS_PER_STEP, MUON_RATE = (1024, 4096, 16384), (0.02, 0.03, 0.04)
 ADAMW_RATE, LORA_RATE = 0.002, 0.0005
 FINE_TUNING_RATE_BY_WIDTH = 0.06
 MUON_TO_ADAMW = 10  # in fine-tuning
+MOST_TOKENS_PER_STEP = 2**26
+SEED = 1337
 WARMUP_STEPS = {"muon": 10, "adamw": 100}
 
 
@@ -65,8 +67,12 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
     else:
         config = tuned_config(options, base)
         block_size, rows = _fine_tuning_batch(options, config, text, budget)
-    batch_size = _given(options.batch_size, rows) * options.gradient_accumulation_steps
-    per_step = batch_size * block_size
+    accumulation = options.gradient_accumulation_steps or 1
+    batch_size = _given(options.batch_size, rows) * accumulation
+    if (per_step := batch_size * block_size) > MOST_TOKENS_PER_STEP:
+        raise UserError(
+            f"A step of {per_step:,} tokens passes the limit of {MOST_TOKENS_PER_STEP:,}. Lower --batch-size."
+        )
 
     passes_wanted, fewest = (FINE_TUNING_PASSES, FEWEST_FINE_TUNING_STEPS) if base else (TARGET_PASSES, FEWEST_STEPS)
     most_steps = _given(options.max_iters, max(fewest, _rounded(passes_wanted * text / per_step)))
@@ -84,13 +90,13 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
         by_passes(options.dropout, DROPOUT),
         by_passes(options.attention_dropout, ATTENTION_DROPOUT),
     )
-    config = replace(config, dropout=dropout, attention_dropout=attention_dropout, layer_drop=options.layer_drop)
+    config = replace(config, dropout=dropout, attention_dropout=attention_dropout, layer_drop=options.layer_drop or 0.0)
     # A rate that comes alone was probably chosen for AdamW, and would be 20 times too low for Muon.
     optimizer = options.optimizer or ("muon" if options.learning_rate is None and base is None else "adamw")
     rate = _given(options.learning_rate, _rate(options, optimizer, per_step, base))
     decay = _given(options.weight_decay, min(by_passes(None, WEIGHT_DECAY), float(f"{MOST_DECAY / rate / steps:.2g}")))
     recipe = Recipe(
-        optimizer, rate, decay, options.grad_clip, options.label_smoothing,
+        optimizer, rate, decay, _given(options.grad_clip, 1.0), options.label_smoothing or 0.0,
         globs_in(options.freeze), fine_tuning=base is not None,
     )  # fmt: skip
 
@@ -103,8 +109,9 @@ def make_plan(options: TrainOptions, corpus: Corpus, budget: Budget, base: GPTCo
     most_scored = min(most_scored, len(corpus.held_out))
     evaluations = min(max(round(passes), 2), 4 + steps // 1000, 10, max(1, steps // (20 if passes > 4 else 100)))
     return Plan(
-        config, recipe, _lora(options), batch_size, options.gradient_accumulation_steps, block_size, steps, most_steps,
+        config, recipe, _lora(options), batch_size, accumulation, block_size, steps, most_steps,
         min(WARMUP_STEPS[optimizer], steps // 10), options.eval_interval, evaluations, most_scored,
+        _given(options.seed, SEED),
     )  # fmt: skip
 
 

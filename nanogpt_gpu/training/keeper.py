@@ -1,13 +1,16 @@
 """What a run leaves in its folder: the best model, the latest state, the metrics and their curve."""
 
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from threading import Thread
 
+from nanogpt_gpu.formats.files import replacing
 from nanogpt_gpu.formats.model_file import MODEL_FILE, save_model
 from nanogpt_gpu.formats.stored import Stored
 from nanogpt_gpu.training.options import seconds_in
@@ -16,6 +19,8 @@ from nanogpt_gpu.training.state import STATE_FILE, State
 from nanogpt_gpu.training.step import Trainer
 
 CURVE = "nanogpt_gpu.training.curve"
+SET_ASIDE = ".earlier-best.safetensors"
+SAVE_INTERVAL = "30s"
 MOST_TIME_SAVING = 0.05  # as a share of the run
 
 
@@ -26,9 +31,10 @@ class Keeper:
         self.folder, self.trainer = folder, trainer
         self.metrics: list[Metrics] = []
         self._frame = start
-        self._interval = seconds_in("save_interval", state.options.save_interval)
+        self._interval = seconds_in("save_interval", state.options.save_interval or SAVE_INTERVAL)
         self._saved_at = time.perf_counter()
         self._unsaved: Callable[[], Stored] | None = None
+        self._until_resumed = False
         self._draws = folder is not None and find_spec("matplotlib") is not None
         if folder:
             if state.position.step == 0:
@@ -42,16 +48,27 @@ class Keeper:
         if self._draws and len(self.metrics) == 1:
             Thread(target=import_module, args=[CURVE]).start()  # slow, so done while the GPU is busy
 
-    def keep_model(self) -> None:
-        """Take a copy of the present weights. `tend` writes it, once the GPU has steps to work on meanwhile."""
+    def keep_model(self, until_resumed: bool = False) -> None:
+        """Take a copy of the present weights. `tend` writes it, once the GPU has steps to work on meanwhile.
+
+        A run that is stopped leaves its latest model if that is the best. But a resumed run must choose among
+        the same models as an unbroken one, so the best of those is set aside meanwhile.
+        """
         self.tend()
         if self.folder:
-            self._unsaved = self._model_later()
+            if until_resumed:
+                self.folder.write_later(MODEL_FILE, _set_aside)
+            self._unsaved, self._until_resumed = self._model_later(), until_resumed
+
+    def settle_on_best(self) -> None:
+        self.tend()
+        if self.folder:
+            self.folder.write_later(MODEL_FILE, _put_back)
 
     def tend(self) -> None:
         if self.folder and self._unsaved:
             model, self._unsaved = self._unsaved(), None
-            self.folder.write_later(MODEL_FILE, lambda path: save_model(path, model))
+            self.folder.write_later(MODEL_FILE, partial(_save, model, outdoes_all=not self._until_resumed))
         elif self.folder:
             self.folder.wait(leaving=2)
 
@@ -83,3 +100,20 @@ class Keeper:
         if (name := frame.attached) is None:
             return lambda: replace(frame, weights=read())
         return lambda: replace(frame, adapters={**frame.adapters, name: (frame.adapters[name][0], read())})
+
+
+def _save(model: Stored, path: Path, outdoes_all: bool) -> None:
+    save_model(path, model)
+    if outdoes_all:
+        path.with_name(SET_ASIDE).unlink(missing_ok=True)
+
+
+def _set_aside(path: Path) -> None:
+    if path.exists() and not path.with_name(SET_ASIDE).exists():
+        with replacing(path.with_name(SET_ASIDE)) as draft:
+            shutil.copyfile(path, draft)
+
+
+def _put_back(path: Path) -> None:
+    if path.with_name(SET_ASIDE).exists():
+        path.with_name(SET_ASIDE).replace(path)

@@ -42,8 +42,8 @@ def train(*data: str | Path | list[str | Path], gpt_class: type[GPT] = GPT, **op
     run = run_training([str(user_path(path, "DATA")) for path in paths], given, join_ranks(), gpt_class)
     if run.stopped_by == signal.SIGINT and not hasattr(sys, "ps1"):  # which IPython sets too
         raise KeyboardInterrupt
-    if run.stopped_by == signal.SIGTERM:
-        raise SystemExit(128 + signal.SIGTERM)
+    if run.stopped_by not in (0, signal.SIGINT):
+        raise SystemExit(128 + run.stopped_by)
     return run
 
 
@@ -77,33 +77,34 @@ def run_training(data: list[str], options: TrainOptions, ranks: Ranks, gpt_class
                 keeper = Keeper(folder, run.trainer, run.start, run.state)
                 if ranks.leads:
                     _announce(run, path)
-                score = run_steps(run, keeper, stop, seconds)
+                score, best_step = run_steps(run, keeper, stop, seconds)
                 keeper.close()
         except UserError as error:
             raise UserError(f"{error}{_what_is_left(folder, options.resume)}") from error.__cause__
         ranks.gather(None)  # the model file is whole
-        if 0 < position.best_at < position.step:
+        if best_step < position.step:
             best = read_model(path / MODEL_FILE)[0]
             run.trainer.optimizer.weights.load(best.adapters[best.attached][1] if best.attached else best.weights)
     if position.skipped and ranks.leads:
         print(f"Skipped {position.skipped} of the steps, whose gradients overflowed.", file=sys.stderr)
     run.model.gpt.checkpoint = False
-    best_step, baseline = position.best_at or position.step, run.corpus.baseline_bits_per_byte
+    baseline = run.corpus.baseline_bits_per_byte
     return Run(run.model, keeper.metrics, path, score, best_step, baseline, stop.signal, initial)
 
 
 def _rescheduled(saved: State, given: TrainOptions) -> State:
     """`saved`, with whatever `given` may change. A new time limit counts from now."""
     options, plan, position = saved.options_with(given), saved.plan, saved.position
+    options = replace(options, time_limit=saved.options.time_limit)
     if given.max_iters and given.max_iters != saved.options.max_iters:
         if given.max_iters <= position.step and given.max_iters != plan.steps:
             raise UserError(f"This run has made {position.step:,} steps already, so --max-iters must be more.")
         plan = replace(plan, steps=given.max_iters, most_steps=given.max_iters)
         options = replace(options, time_limit=given.time_limit)
-    if given.time_limit and given.time_limit != saved.options.time_limit:
+    if given.time_limit and given.time_limit != saved.options.time_limit and position.step < plan.most_steps:
         plan = replace(plan, steps=plan.most_steps)
         options = replace(options, time_limit=f"{position.seconds + seconds_in('time_limit', given.time_limit):.1f}s")
-    return replace(saved, options=options, plan=plan)
+    return replace(saved, options=options, plan=replace(plan, eval_interval=options.eval_interval))
 
 
 def _announce(run: Prepared, path: Path) -> None:

@@ -15,10 +15,13 @@ CLOSING_SECONDS = 1.0  # of a time limit, for the last save
 STEPS_AHEAD = 3  # queued before a copy of the weights is waited for, so that the GPU has work meanwhile
 
 
-def run_steps(run: Prepared, keeper: Keeper, stop: StopRequest, seconds: float | None) -> Score:
-    """Train until the plan ends, the run's own clock shows `seconds`, or a stop is asked for. Gives the best score."""
-    trainer, plan, position, seed = run.trainer, run.state.plan, run.state.position, run.state.options.seed
-    batches = training_batches(run.corpus.training, plan.batch_size, plan.block_size, seed, position.step)
+def run_steps(run: Prepared, keeper: Keeper, stop: StopRequest, seconds: float | None) -> tuple[Score, int]:
+    """Train until the plan ends, the run's own clock shows `seconds`, or a stop is asked for.
+
+    Gives the score and the step of the model that is kept.
+    """
+    trainer, plan, position = run.trainer, run.state.plan, run.state.position
+    batches = training_batches(run.corpus.training, plan.batch_size, plan.block_size, plan.seed, position.step)
     display = Display(run.model, keeper.metrics, position.step, plan.steps, visible=trainer.ranks.leads)
     progress = Progress(position, trainer.optimizer.control.log, plan, listeners=(keeper.log, display.show))
 
@@ -46,14 +49,18 @@ def run_steps(run: Prepared, keeper: Keeper, stop: StopRequest, seconds: float |
                 progress.catch_up()
                 keeper.keep_state(replace(run.state, plan=plan))
 
-        # A run that stops before its first evaluation still leaves a model. That one does not count as the
-        # best, since a resumed run must choose among the same ones as an unbroken run.
-        score = position.best or run.evaluator.score()
-        progress.end_line(None if position.best else score)
-        if position.best is None:
-            keeper.keep_model()
+        best, best_at = position.best, position.best_at
+        if position.evaluated_at < position.step:  # a stop came between two evaluations
+            score = run.evaluator.score()
+            progress.end_line(score)
+            if best is None or score.loss < best.loss:
+                best, best_at = score, position.step
+                keeper.keep_model(until_resumed=True)
+        else:
+            keeper.settle_on_best()
     keeper.keep_state(replace(run.state, plan=plan))
-    return score
+    assert best is not None
+    return best, best_at
 
 
 def _within(seconds: float | None, plan: Plan, progress: Progress) -> Plan:

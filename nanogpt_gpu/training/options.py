@@ -31,10 +31,13 @@ class ReadingOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(ReadingOptions, DeviceOptions):
+    # An option that is left out is None, so that --resume can tell it from one that is given.
+    kernels: Literal["auto", "portable"] | None = None  # type: ignore[assignment]
+    """auto (the default), or portable to do without subgroup matrices."""
     val_data: str | None = None
     """Text to hold out, in place of a tenth of DATA."""
     tokenizer: str | None = None
-    """char, bpe, or the path of a tokenizer.json."""
+    """char, bpe, the path of a tokenizer.json, or a model whose tokenizer to take."""
     vocab_size: int | None = None
     """Tokens that bpe learns."""
 
@@ -63,8 +66,8 @@ class TrainOptions(ReadingOptions, DeviceOptions):
     """The context, in tokens."""
     batch_size: int | None = None
     """Sequences that are run at once."""
-    gradient_accumulation_steps: int = 1
-    """Such batches in a step."""
+    gradient_accumulation_steps: int | None = None
+    """Such batches in a step. By default 1."""
 
     arch: Literal["default", "gpt2", "llama", "genai-v1", "genai-v2"] | None = None
     """The architecture."""
@@ -102,19 +105,19 @@ class TrainOptions(ReadingOptions, DeviceOptions):
     """On the embedding and on each block's outputs."""
     attention_dropout: float | None = None
     """On the attention probabilities."""
-    layer_drop: float = 0.0
+    layer_drop: float | None = None
     """The chance that a sequence skips a block."""
-    label_smoothing: float = 0.0
+    label_smoothing: float | None = None
     """The share of each target that is spread over the whole vocabulary."""
-    grad_clip: float = 1.0
-    """The largest norm of the gradient; 0 turns clipping off."""
+    grad_clip: float | None = None
+    """The largest norm of the gradient, by default 1; 0 turns clipping off."""
 
     eval_interval: int | None = None
     """Steps between scorings of the held-out text."""
-    save_interval: str = "30s"
-    """Time between saves of the state that --resume goes on from."""
-    seed: int = 1337
-    """One seed on one device gives the same weights every time."""
+    save_interval: str | None = None
+    """Time between saves of the state that --resume goes on from. By default 30s."""
+    seed: int | None = None
+    """One seed on one device gives the same weights every time. By default 1337."""
 
     def checked(self) -> Self:
         """The same options as plain values, or an error that names the one at fault."""
@@ -151,7 +154,8 @@ def flag(name: str) -> str:
 
 
 def seconds_in(name: str, text: str) -> float:
-    return _amount(name, text, TIME_UNITS, "a time such as 90s, 10m or 2h")
+    parts = re.split(r"(?<=[a-zA-Z])\s*(?=\d)", text)  # 1h30m
+    return sum(_amount(name, part, TIME_UNITS, "a time such as 90s, 10m or 2h") for part in parts)
 
 
 def bytes_in(name: str, text: str) -> int:
@@ -193,7 +197,9 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         require(value in choices, f"one of {', '.join(choices)}")
     elif name in ("freeze", "lora_targets", "field") and isinstance(value, list | tuple):
         value = ",".join(value)
-    elif name != "resume":
-        require(isinstance(value, str | os.PathLike), "a string")
+    elif name == "resume":
+        require(isinstance(value, bool), "True or False")
+    else:
+        require(isinstance(value, str | os.PathLike), "a string or a path")
         value = os.fspath(value)
     return value

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanogpt_gpu.config import GPTConfig
+from nanogpt_gpu.data.wording import counted
 from nanogpt_gpu.lora import LoraConfig
 from nanogpt_gpu.optim import Schedule
 from nanogpt_gpu.tensors import Shape
@@ -26,6 +27,7 @@ class Plan:
     eval_interval: int | None  # None spreads `evaluations` over the steps
     evaluations: int
     most_scored_tokens: int
+    seed: int
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Plan":
@@ -56,8 +58,9 @@ class Plan:
         c, r, shapes = self.config, self.recipe, self.learning_shapes
         parameters = sum(map(math.prod, c.weight_shapes().values()))
         learning = sum(math.prod(shapes[name]) for name in r.settings(shapes))
-        heads = f"{c.n_head} heads" + f" sharing {c.kv_heads} for keys" * (c.kv_heads != c.n_head)
-        model = f"{c.n_layer} layers, {heads}, width {c.n_embd}, context {c.block_size:,}: {parameters:,} parameters"
+        heads = counted(c.n_head, "head") + f" sharing {c.kv_heads} for keys" * (c.kv_heads != c.n_head)
+        model = f"{counted(c.n_layer, 'layer')}, {heads}, width {c.n_embd}, context {c.block_size:,}"
+        model += f": {parameters:,} parameters"
         if self.lora:
             model += f", frozen under a LoRA of rank {self.lora.rank} with {learning:,}"
         elif learning < parameters:

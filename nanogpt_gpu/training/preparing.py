@@ -12,6 +12,7 @@ from nanogpt_gpu.formats import loading
 from nanogpt_gpu.formats.stored import Stored, class_name
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT
+from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.runtime.devices import Device, open_device, packs_f16
 from nanogpt_gpu.training import fitting
 from nanogpt_gpu.training.budget import Budget
@@ -41,9 +42,10 @@ class Prepared:
 
 def anchored(path: str) -> str:
     """A path or a glob that means the same in any working folder. Any other name stays as it is."""
-    if Path(path).expanduser().exists():
-        return str(Path(path).expanduser().absolute())
-    return str(Path(glob.escape(str(Path.cwd()))) / Path(path).expanduser()) if glob.has_magic(path) else path
+    place = user_path(path, "a file")
+    if place.exists():
+        return str(place.absolute())
+    return str(Path(glob.escape(str(Path.cwd()))) / place) if glob.has_magic(path) else path
 
 
 def with_anchored_paths(options: TrainOptions) -> TrainOptions:
@@ -61,7 +63,7 @@ def prepare(
     _check_same_run(saved, source, fingerprint, gpt_class, ranks)
 
     notices: list[str] = []  # held back, so that a refusal below is the only message
-    device = open_device(options.device, options.kernels, notices, ranks.index_on_machine)
+    device = open_device(options.device, options.kernels or "auto", notices, ranks.index_on_machine)
     packed_f16 = ranks.agreed(packs_f16(device, options.precision))
     time_limit = None if options.time_limit is None else seconds_in("time_limit", options.time_limit)
     budget = saved.budget if saved else ranks.agreed(Budget.of(device, packed_f16, time_limit))
@@ -87,7 +89,7 @@ def prepare(
         else Stored(plan.config, corpus.tokenizer, {})
     )
     start, model = _build(replace(start, gpt_class=class_name(gpt_class)), options, plan, device, packed_f16, gpt_class)
-    trainer = Trainer(model.gpt, plan.recipe, (plan.batch_size, plan.block_size), options.seed, ranks)
+    trainer = Trainer(model.gpt, plan.recipe, (plan.batch_size, plan.block_size), plan.seed, ranks)
     for name, array in saved.optimizer.items() if saved else ():
         if name != "loss_scale" or (saved and saved.packed_f16 == packed_f16):  # f32's scale would not do for f16
             trainer.optimizer.state[name].assign(array)
@@ -142,14 +144,14 @@ def _build(
     start: Stored, options: TrainOptions, plan: Plan, device: Device, packed_f16: bool, gpt_class: type[GPT]
 ) -> tuple[Stored, LanguageModel]:
     if not start.weights:
-        gpt = gpt_class(plan.config, packed_f16=packed_f16, device=device, seed=options.seed)
+        gpt = gpt_class(plan.config, packed_f16=packed_f16, device=device, seed=plan.seed)
         return start, LanguageModel(gpt, start.tokenizer)
     model = start.build(device, packed_f16, gpt_class)
     if plan.lora is None:
         return replace(start, weights={}), model
     name = options.lora_name or DEFAULT_LORA_NAME
     if name not in start.adapters:
-        model.gpt.add_lora(name, plan.lora, seed=options.seed)
+        model.gpt.add_lora(name, plan.lora, seed=plan.seed)
     elif start.adapters[name][0] != plan.lora:
         raise UserError(
             f"This model already has an adapter called {name!r}: {start.adapters[name][0]}. "

@@ -35,6 +35,10 @@ class Run:
     def steps(self) -> int:
         return int(self.metrics[-1]["step"])
 
+    def __fspath__(self) -> str:
+        """So that a run can stand wherever a MODEL does."""
+        return str(self.out_dir)
+
     def resume(self, max_iters: int | None = None, **options: Any) -> "Run":
         """Go on after an interrupt or, given a larger `max_iters`, past the end."""
         return ng.train(
@@ -51,9 +55,7 @@ class Run:
         if self.initial_score:
             change = "only rose" if score.loss >= self.initial_score.loss else "fell"
             lines.append(f"In fine-tuning it {change} from {self.initial_score.loss:.4f}.")
-        if self.stopped_by:
-            return lines
-        if score.bits_per_byte >= USELESS * self.baseline_bits_per_byte:
+        if not self.stopped_by and score.bits_per_byte >= USELESS * self.baseline_bits_per_byte:
             lines.append("So the model has learnt nothing that carries over. It needs more steps, or more text.")
         if last.get("val_loss", -math.inf) > OVERFITTED * score.loss and last["train_loss"] < score.loss:
             lines.append(
@@ -62,7 +64,7 @@ class Run:
             )
         elif self.best_step < self.steps:
             lines.append(f"That was at step {self.best_step:,}, whose weights are the ones kept.")
-        elif last["train_loss"] < MEMORISED * score.loss:
+        elif not self.stopped_by and last["train_loss"] < MEMORISED * score.loss:
             lines.append(
                 f"The model has overfitted in part: its loss on the training text is only {last['train_loss']:.4f}, "
                 "so samples may copy that text. More text would help most."

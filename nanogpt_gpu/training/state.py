@@ -23,7 +23,16 @@ from nanogpt_gpu.training.plan import Plan
 STATE_FILE = "state.safetensors"
 KEY = "training"
 # How a run is carried out, and for how long. Any other option would make it another run.
-CHANGEABLE = ("device", "kernels", "precision", "max_memory", "save_interval", "max_iters", "time_limit")
+CHANGEABLE: tuple[str, ...] = (
+    "device",
+    "kernels",
+    "precision",
+    "max_memory",
+    "save_interval",
+    "max_iters",
+    "time_limit",
+)
+CHANGEABLE += ("eval_interval", "field", "encoding")  # the text that the last two give is checked
 LOCATIONS = ("val_data", "init_from", "tokenizer")  # these may move; what is in them is checked or already stored
 
 
@@ -86,6 +95,9 @@ class State:
         for name, value in changes.items():
             saved = getattr(self.options, name)
             has_moved = name in LOCATIONS and saved is not None and Path(value).exists()
+            if saved is None:  # then it was chosen
+                chosen = (getattr(part, name, None) for part in (self.plan.recipe, self.plan, self.plan.config))
+                saved = next((x for x in chosen if x is not None), None)
             if value != saved and name not in CHANGEABLE and not has_moved:
                 was = "without it" if saved is None else f"with {flag(name)} {saved}"
                 raise UserError(

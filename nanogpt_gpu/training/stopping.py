@@ -1,10 +1,15 @@
-"""Ctrl-C and SIGTERM, held back until a step has ended and the run can be saved."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back until a step has ended and the run can be saved."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
+ONE_REQUEST = 0.5  # seconds
 
 
 @dataclass
@@ -14,15 +19,18 @@ class StopRequest:
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """A second Ctrl-C is not held back."""
-    request = StopRequest()
+    """A second signal is not held back, unless it comes with the first, as `timeout` and `mpiexec` send them."""
+    request, first = StopRequest(), math.inf
 
     def note(number: int, _frame: object) -> None:
-        if request.signal == number == signal.SIGINT:
+        nonlocal first
+        if time.monotonic() > first + ONE_REQUEST:
             raise KeyboardInterrupt
-        request.signal = number
+        request.signal, first = number, min(first, time.monotonic())
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    is_main = threading.current_thread() is threading.main_thread()
+    # One that is ignored, as under `nohup`, stays so.
+    numbers = [x for x in signal.Signals if x.name in NAMES and is_main and signal.getsignal(x) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, note) for number in numbers}
     try:
         yield request

@@ -11,6 +11,7 @@ from nanogpt_gpu.data.corpus import Source
 from nanogpt_gpu.data.split import in_order
 from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.formats import loading
 from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.training.budget import Budget
 from nanogpt_gpu.training.options import TrainOptions
@@ -33,7 +34,11 @@ def choose_tokenizer(
     if options.vocab_size and kind not in (None, "bpe"):
         raise UserError(f"--vocab-size is the size of a bpe tokenizer. --tokenizer {options.tokenizer} has its own.")
     if options.tokenizer and kind not in ("char", "bpe"):
-        return user_path(options.tokenizer, "--tokenizer"), None
+        path = user_path(options.tokenizer, "--tokenizer")
+        is_file = path.suffix.lower() == ".json" or (path / "tokenizer.json").exists()
+        if not is_file and not path.exists() and len(path.parts) == 1:
+            raise UserError(f"--tokenizer must be char, bpe, a tokenizer.json or a model, not {options.tokenizer!r}.")
+        return path if is_file else loading.read(options.tokenizer).tokenizer, None
     if kind is None and not options.vocab_size:
         if source.tokenizer and not is_for_browser(options):
             return source.tokenizer, None
