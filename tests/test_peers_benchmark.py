@@ -31,7 +31,7 @@ def test_each_peer_gives_our_result():
     # These draw at random, round to bf16, or lay a weight out another way.
     unlike = {"dropout", "drop_sequences", "sample", "rope", "rope_qk", "pack16", "assign", "linear"}
     for op in table(32, 32):
-        if op.passes or op.name.split()[0] in unlike:
+        if op.moves or op.name.split()[0] in unlike:
             continue
         arrays = [ng.tensor(spec.draw(rng)).numpy() for spec in op.inputs]
         theirs = (op.peer or op.ours)(

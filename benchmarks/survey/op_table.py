@@ -26,7 +26,8 @@ class Op:
     flops: float = 0  # forwards; a product's gradients take twice as many
     has_gradient: bool = True
     picks: bool = False  # it reads only as much as it writes
-    passes: float = 0  # if it has state: both functions return the step, which moves the inputs' bytes this often
+    # Given for an op with state, whose two functions return its step: the bytes that it moves in f32, and packed.
+    moves: tuple[int, int] | None = None
 
 
 def op(name: str, ours: Callable[..., Any], peer: Callable[..., Any] | None, *inputs: Floats | Ids, **how: Any) -> Op:
@@ -188,12 +189,13 @@ def products(n: int, c: int) -> list[Op]:
 def attention(n: int, c: int) -> list[Op]:
     batch, heads, time, size = shape = head_shape(n // 2, c)
     q, shared, token = x(*shape), x(batch, 1, time, size), x(batch, heads, 1, size)
-    causal, flops = partial(F.scaled_dot_product_attention, is_causal=True), 2 * batch * heads * time * time * size
+    causal, cached = partial(F.scaled_dot_product_attention, is_causal=True), batch * heads * time * size
+    flops = 2 * cached * time
 
     def decoder(keys: ng.Tensor, values: ng.Tensor, q: ng.Tensor) -> Callable[[], object]:
-        cached = ops.KVCache(shape, q.device, q.packed_f16)
-        cached.k, cached.v = keys, values
-        return partial(cached.attend, q, q, q, None, ng.tensor(time - 1))
+        layer = ops.KVCache(shape, q.device, q.packed_f16)
+        layer.k, layer.v = keys, values
+        return partial(layer.attend, q, q, q, None, ng.tensor(time - 1))
 
     def their_decoder(keys: torch.Tensor, values: torch.Tensor, q: torch.Tensor) -> Callable[[], object]:
         return lambda: F.scaled_dot_product_attention(q, keys, values)
@@ -209,7 +211,7 @@ def attention(n: int, c: int) -> list[Op]:
             shared,
             flops=flops,
         ),
-        op("KVCache", decoder, their_decoder, q, q, token, has_gradient=False, passes=1),
+        op("KVCache", decoder, their_decoder, q, q, token, moves=(8 * cached, 4 * cached)),
     ]
 
 
@@ -228,6 +230,6 @@ def optimizers(n: int, c: int) -> list[Op]:
     adamw, muon = partial(theirs, partial(torch.optim.AdamW, fused=True)), partial(theirs, torch.optim.Muon)
     flops = 50 * (c // 2) ** 3  # five turns of three products
     return [
-        op("AdamW and clipping", partial(ours, "adamw"), adamw, w(n, c), has_gradient=False, passes=8),
-        op("Muon and clipping", partial(ours, "muon"), muon, w(c // 2, c), has_gradient=False, passes=6, flops=flops),
+        op("AdamW and clipping", partial(ours, "adamw"), adamw, x(n, c), moves=(32 * n * c, 34 * n * c)),
+        op("Muon and clipping", partial(ours, "muon"), muon, x(c // 2, c), moves=(12 * c * c, 13 * c * c), flops=flops),
     ]

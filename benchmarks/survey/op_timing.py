@@ -44,7 +44,7 @@ class OpTimer:
     def compile_ahead(self) -> None:
         """Recording a call starts its pipelines on the compiler's threads, and takes no memory."""
         for op, _, packed in self.cases:
-            if isinstance(self.device, Gpu) and not op.passes:
+            if isinstance(self.device, Gpu) and not op.moves:
                 with suppress(Exception), self.device.record():  # the timed call meets it again, and reports it
                     inputs = [self._blank(spec, packed) for spec in op.inputs]
                     list(self._our_calls(op, inputs))[-1][0]()
@@ -86,8 +86,8 @@ class OpTimer:
 
     def _our_calls(self, op: Op, inputs: list[ng.Tensor]) -> Iterator[tuple[Call, float]]:
         """The forward call and then the backward one, each with the fewest bytes that it could move."""
-        if op.passes:
-            yield op.ours(*inputs), op.passes * self._bytes(inputs)
+        if op.moves:
+            yield op.ours(*inputs), op.moves[inputs[0].packed_f16 and isinstance(self.device, Gpu)]
             return
         with ng.Tape() as tape:
             results = _listed(op.ours(*inputs))
@@ -98,7 +98,7 @@ class OpTimer:
 
     def _their_calls(self, op: Op, inputs: list[torch.Tensor]) -> Iterator[Call]:
         peer, sources = op.peer or op.ours, [x for x in inputs if x.is_floating_point()]
-        if op.passes:
+        if op.moves:
             yield peer(*inputs)
             return
         yield _owning(partial(peer, *inputs), inputs)
