@@ -16,7 +16,7 @@ def test_it_checks_every_case(run):
 
 
 def test_a_wrong_kernel_fails_it_and_is_named(adapter, monkeypatch, capsys):
-    monkeypatch.setitem(registry.KERNELS, ("Softmax", "webgpu"), lambda y, x: y.assign(0.5))
+    monkeypatch.setitem(registry.KERNELS, ("Softmax", "webgpu"), lambda y, x, axis: y.assign(0.5))
     assert main(["selftest", "softmax", "exp", "--device", adapter[0], "--kernels", adapter[1]]) == 1
     out, err = capsys.readouterr()
     rows = {line.split()[0]: line for line in reversed(out.splitlines()) if line}

@@ -122,6 +122,8 @@ SHAPES = [
     case("reshape aligned", lambda a: a.reshape(4, -1), x(2, 6, 16)),
     case("reshape odd", lambda a: a.reshape(5, 21), x(3, 7, 5)),
     case("transpose", lambda a: a.T, x(7, 65)),
+    case("transpose several tiles", lambda a: a.transpose(2, 0, 1), x(2, 37, 133)),
+    case("transpose axes of one", lambda a: (a.transpose(2, 1, 0), a.transpose(0, 2, 1)), x(1, 9, 1)),
     case("transpose rows", lambda a: a.transpose(1, 0, 2), x(3, 5, 9)),
     case("transpose five axes", lambda a: a.transpose(4, 0, 3, 1, 2), x(2, 3, 1, 5, 3)),
     case("slice aligned", lambda a: a[1:, 4:10], x(3, 21)),
@@ -131,6 +133,7 @@ SHAPES = [
     case("concat columns", lambda *parts: ops.concat(parts, -1), x(3, 5), w(3, 2), x(3, 11)),
     case("concat rows", lambda *parts: ops.concat(parts), x(3, 9), x(2, 9)),
     case("repeat", lambda a: (ops.repeat(a, 3, 1), ops.repeat(a, 2, -1)), x(2, 3, 5)),
+    case("repeat many times", lambda a: (ops.repeat(a, 300, 0), ops.repeat(a, 67, 1)), x(2, 3)),
 ]
 REDUCTIONS = [
     case("sum all", lambda a: a.sum(), x(7, 3, 13)),
@@ -159,6 +162,7 @@ ROTATIONS = [
     case("rope", lambda a: ops.rope(a, _rope(64)), x(2, 3, 7, 64)),
     case("rope past, partial", lambda a: ops.rope(a, _rope(6), past_len=9), x(2, 3, 7, 21)),
     case("rope halves", lambda a: ops.rope(a, _rope(10), 2, interleaved=False), x(2, 3, 7, 13)),
+    case("rope halves of whole quads", lambda a: ops.rope(a, _rope(24), 2, interleaved=False), x(2, 3, 7, 29)),
     case("rope wide", lambda a: ops.rope(a, _rope(1030)), x(3, 1030)),
     case("rope positions", lambda a, at: ops.rope(a, _rope(8), positions=at), x(2, 3, 7, 8), Ids((2, 7), 64)),
     case(
@@ -178,6 +182,12 @@ TOKENS = [
     case("embedding", ops.embedding, x(65, 100), Ids((3, 7), 65)),
     case("embedding many tokens", lambda t, i: _twice(t, lambda t: ops.embedding(t, i)), w(5, 9), Ids((9, 301), 5)),
     case("embedding many rows", lambda t, i: ops.embedding(t, i, packed_f16=True), w(4099, 3), Ids((1500,), 4099)),
+    case(
+        "embedding shared rows",
+        lambda t, i: _twice(t, lambda t: ops.embedding(t, i)),
+        w(17_001, 2),
+        Ids((3, 999), 17_001),
+    ),
     case("embedding wide", ops.embedding, w(3, 1031), Ids((7,), 3)),
     case(
         "embedding adapted",
@@ -191,6 +201,7 @@ TOKENS = [
         lambda logits, labels: ops.cross_entropy(logits, labels, label_smoothing=0.1),
         *(x(2500, 3), Ids((2500,), 3, lowest=-1)),
     ),
+    case("cross_entropy many rows", ops.cross_entropy, x(66_000, 2), Ids((66_000,), 2, lowest=-1)),
     case("scatter_sub", ops.scatter_sub, x(9, 1031), Ids((9,), 1031), x(9), has_gradient=False),
 ]
 PRODUCTS = [

@@ -14,11 +14,12 @@ from nanogpt_gpu.ops.matmul.operands import Affine, LowRank, Normed
 from nanogpt_gpu.ops.pack16 import pack16, unpack16
 from nanogpt_gpu.ops.qkv import qkv
 from nanogpt_gpu.ops.reduction import reduce_max, reduce_mean, reduce_sum
+from nanogpt_gpu.ops.repeating import repeat
 from nanogpt_gpu.ops.rms_norm import layer_norm, rms_norm, rms_norm_grad
 from nanogpt_gpu.ops.rope import rope, rope_qk
 from nanogpt_gpu.ops.rope_cache import RopeCache
 from nanogpt_gpu.ops.sampling import sample
-from nanogpt_gpu.ops.shapes import broadcast_to, concat, index, repeat, reshape, transpose
+from nanogpt_gpu.ops.shapes import broadcast_to, concat, index, reshape, transpose
 from nanogpt_gpu.ops.softmax import softmax
 from nanogpt_gpu.ops.unary import exp, gelu, log, relu, relu2, silu, sqrt, tanh
 

@@ -1,4 +1,4 @@
-"""Kernels that move elements without changing them. On a GPU they are one strided copy."""
+"""Kernels that move elements without changing them. On a GPU most are one strided copy."""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +6,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from nanogpt_gpu.ops.elementwise import IDENTITY, evaluate
 from nanogpt_gpu.ops.strides import numbered, stored_strides
-from nanogpt_gpu.registry import ceil_div, kernel, launch
+from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tensors import Shape, Tensor, padded
 
 Window: TypeAlias = Sequence[range]  # the indices taken along each axis
 PROGRAM = Program("ops/copying.wgsl")
+TRANSPOSE = Program("ops/transposing.wgsl")
+STRIP = 32
 
 
 def whole(shape: Shape) -> list[range]:
@@ -30,7 +33,11 @@ def _reshape_numpy(x: np.ndarray) -> np.ndarray:
 
 @kernel("Transpose", "cpu")
 def _transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
-    return x.transpose(axes).copy()
+    y = np.empty([x.shape[axis] for axis in axes], x.dtype)
+    strip = y.shape[-1] if axes[-1] == x.ndim - 1 else max(STRIP, (1 << 16) * y.shape[-1] // y.size)
+    for start in range(0, y.shape[-1], strip):  # so that the rows being read stay in the cache
+        y[..., start : start + strip] = x.transpose(axes)[..., start : start + strip]
+    return y
 
 
 @kernel("Slice", "cpu")
@@ -38,16 +45,22 @@ def _slice_numpy(x: np.ndarray, *, window: Window) -> np.ndarray:
     return np.array(x[_slices(window)])
 
 
-@kernel("Place", "cpu")
-def _place_numpy(target: np.ndarray, x: np.ndarray, *, window: Window) -> tuple[()]:
-    target[_slices(window)] = x
-    return ()
+@kernel("Pad", "cpu")
+def _pad_numpy(x: np.ndarray, *, shape: Shape, window: Window) -> np.ndarray:
+    y = np.zeros(shape, x.dtype)
+    y[_slices(window)] = x
+    return y
+
+
+@kernel("Concat", "cpu")
+def _concat_numpy(*parts: np.ndarray, axis: int, windows: Sequence[Window]) -> np.ndarray:
+    return np.concatenate(parts, axis)
 
 
 @kernel("Reshape", "webgpu")
 def _reshape_wgsl(y: Tensor, x: Tensor) -> None:
     if x.width == y.width or x.width % 8 == y.width % 8 == 0:
-        _copy("Reshape", y, [range(y.rows), range(y.width)], x, 0, [padded(y.width), 1], (y.rows, y.width))
+        evaluate(IDENTITY, y, x.view(y.shape), label="Reshape")
     else:
         _copy("Reshape", y, [range(y.rows), range(y.width)], x, 0, [y.width, 1], (y.rows, y.width), reflow=True)
 
@@ -55,7 +68,26 @@ def _reshape_wgsl(y: Tensor, x: Tensor) -> None:
 @kernel("Transpose", "webgpu")
 def _transpose_wgsl(y: Tensor, x: Tensor, *, axes: Sequence[int]) -> None:
     strides = stored_strides(x.shape, x.ndim)
-    _copy("Transpose", y, whole(y.shape), x, 0, [strides[axis] for axis in axes], y.shape)
+    strides, moved = [strides[axis] for axis in axes], axes.index(x.ndim - 1)
+    if moved == x.ndim - 1:
+        _copy("Transpose", y, whole(y.shape), x, 0, strides, y.shape)
+        return
+    y_strides, others = stored_strides(y.shape, y.ndim), [a for a in range(y.ndim - 1) if a != moved]
+    # A tile is no longer than a short row, so that few threads idle.
+    x_quads, y_quads = padded(x.width) // 4, padded(y.width) // 4
+    down = min(8, power_of_two(y_quads))
+    across = min(THREADS // 2 // down, power_of_two(x_quads))
+    tiles = math.prod(y.shape[a] for a in others) * ceil_div(x_quads, across) * ceil_div(y_quads, down)
+    params = {
+        **{"tiles": tiles, "x_width": x.width, "y_width": y.width, "x_step": strides[-1], "y_step": y_strides[moved]},
+        **numbered("size", [y.shape[a] for a in others]),
+        **numbered("x", [strides[a] for a in others]),
+        **numbered("y", [y_strides[a] for a in others]),
+    }
+    launch(
+        TRANSPOSE, ceil_div(tiles * across * down, THREADS), {"x": x}, {"y": y}, params, label="Transpose",
+        axes=len(others), across=across, down=down,
+    )  # fmt: skip
 
 
 @kernel("Slice", "webgpu")
@@ -65,13 +97,23 @@ def _slice_wgsl(y: Tensor, x: Tensor, *, window: Window) -> None:
     _copy("Slice", y, whole(y.shape), x, start, [r.step * stride for r, stride in along], y.shape)
 
 
-@kernel("Place", "webgpu")
-def _place_wgsl(target: Tensor, x: Tensor, *, window: Window) -> None:
+@kernel("Pad", "webgpu")
+def _pad_wgsl(y: Tensor, x: Tensor, *, shape: Shape, window: Window) -> None:
+    _place("Pad", evaluate(IDENTITY, y, 0), x, window)
+
+
+@kernel("Concat", "webgpu")
+def _concat_wgsl(y: Tensor, *parts: Tensor, axis: int, windows: Sequence[Window]) -> None:
+    for x, window in zip(parts, windows, strict=True):
+        _place("Concat", y, x, window)
+
+
+def _place(label: str, target: Tensor, x: Tensor, window: Window) -> None:
     start, strides = 0, stored_strides(x.shape, x.ndim)
     if window[-1].step < 0:  # the kernel walks a row forwards
         start, strides[-1] = (x.width - 1) * strides[-1], -strides[-1]
         window = [*window[:-1], window[-1][::-1]]
-    _copy("Place", target, window, x, start, strides, target.shape)
+    _copy(label, target, window, x, start, strides, target.shape)
 
 
 def _copy(
@@ -95,5 +137,5 @@ def _copy(
     launch(
         PROGRAM, ceil_div(quads, THREADS), {"x": x}, {"y": y}, params, label=label,
         axes=len(outer), reflow=reflow, aligned=aligned and all(s % 4 == 0 for s in strides[:-1]),
-        partial=len(columns) < y.width,
+        partial=len(columns) < y.width, stepped=columns.step != 1,
     )  # fmt: skip

@@ -10,8 +10,9 @@ fn compute(group: u32, thread: u32) {
   let to = (p.y_start + {{ offset("y", axes) }}) / 4 + quad;
 
   let distance = 4 * quad + QUAD - p.first;  // wraps to a huge number before the window
-  let column = distance / p.step;
-  let inside = (distance % p.step == vec4u()) & (column < vec4u(p.count)) & (4 * quad + QUAD >= vec4u(p.first));
+  let step = {{ "p.step" if stepped else "1u" }};  // dividing costs more than the copy
+  let column = distance / step;
+  let inside = (column * step == distance) & (column < vec4u(p.count)) & (4 * quad + QUAD >= vec4u(p.first));
   var at = p.x_start + {{ offset("x", axes) }} + column * p.x_step;
 {% if reflow %}
   at = at / p.x_width * padded(p.x_width) + at % p.x_width;
@@ -22,6 +23,9 @@ fn compute(group: u32, thread: u32) {
 {% else %}
   let value = Quad(element_x(at.x), element_x(at.y), element_x(at.z), element_x(at.w));
 {% endif %}
-  let outside = {{ "select(Quad(), load_y(to), within(quad, p.width))" if partial else "Quad()" }};
+  var outside = Quad();
+{% if partial %}
+  if (!all(inside)) { outside = select(Quad(), load_y(to), within(quad, p.width)); }
+{% endif %}
   store_y(to, select(outside, value, inside));
 }

@@ -4,6 +4,7 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
+from nanogpt_gpu.ops.reducing import reduce_axis
 from nanogpt_gpu.ops.rows import RowLayout, row_layout
 from nanogpt_gpu.ops.shards import rows_of, shards_of
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
@@ -14,6 +15,7 @@ from nanogpt_gpu.tensors import Tensor
 ROWS = Program("ops/cross_entropy.wgsl")
 MEAN = Program("ops/cross_entropy_mean.wgsl")
 SCATTER_SUB = Program("ops/scatter_sub.wgsl")
+MOST_ROWS_FOR_ONE_GROUP = 1 << 16  # beyond this, further launches to sum the losses pay
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, ignore_index: int = -1, label_smoothing: float = 0.0) -> Tensor:
@@ -101,8 +103,10 @@ def _cross_entropy_wgsl(
             ROWS, layout.groups(len(rows)), {"x": shard, "labels": labels}, {"stats": stats, "fault": fault_of(x)},
             _params(x, rows, labels, ignored, smoothing), label="CrossEntropy", layout=layout,
         )  # fmt: skip
+    if x.rows > MOST_ROWS_FOR_ONE_GROUP:
+        stats = reduce_axis("sum", stats, 0)
     launch(
-        MEAN, 1, {"stats": stats}, {"loss": loss, "count": count}, {"rows": x.rows},
+        MEAN, 1, {"stats": stats}, {"loss": loss, "count": count}, {"rows": stats.rows},
         label="CrossEntropy mean", layout=RowLayout(THREADS),
     )  # fmt: skip
 

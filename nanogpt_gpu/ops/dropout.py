@@ -47,7 +47,7 @@ class Dropout:
         """The mask, as random.wgsl computes it: each hash serves two neighbours in a padded row."""
         width, seed = shape[-1] if shape else 1, self.seed.numpy().ravel()
         start = int(seed[2:].sum()) * _hashes(shape) // self.sequences
-        bits = random_bits(seed[:2], self.site, _hashes(shape), start)
+        bits = random_bits(seed[:2], self.site, np.arange(_hashes(shape), dtype=np.uint32) + np.uint32(start % 2**32))
         return (bits.view(np.uint16).reshape(-1, padded(width))[:, :width] >= self.threshold).reshape(shape)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
@@ -58,17 +58,20 @@ def _hashes(shape: Shape) -> int:
     return math.prod(shape[:-1]) * padded(shape[-1] if shape else 1) // 2
 
 
-def random_bits(seed: np.ndarray, site: int, count: int, start: int = 0) -> np.ndarray:
+def random_bits(seed: np.ndarray, site: int, indices: np.ndarray) -> np.ndarray:
     first, second = seed.astype(np.uint32).reshape(2, 1)
     key = _mix(_mix(_mix(first + np.uint32(GOLDEN)) + second) + np.uint32(site))
-    return _mix((np.arange(count, dtype=np.uint32) + np.uint32(start % 2**32)) * np.uint32(GOLDEN) + key)
+    return _mix(indices.astype(np.uint32, copy=False) * np.uint32(GOLDEN) + key)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """MurmurHash3's finalizer."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return np.asarray(x ^ x >> 16)
+    """MurmurHash3's finalizer, in place."""
+    x ^= x >> 16
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> 13
+    x *= np.uint32(0xC2B2AE35)
+    x ^= x >> 16
+    return x
 
 
 def manual_seed(seed: int) -> None:

@@ -14,6 +14,7 @@ from nanogpt_gpu.tensors import Tensor, padded
 FORWARD = Program("ops/embedding.wgsl")
 BACKWARD = Program("ops/embedding_grad.wgsl")
 BUSY_GROUPS = 4096
+MOST_SHARED = 8  # rows that one workgroup sums in its registers
 
 
 def embedding(table: Tensor | Affine, ids: Tensor, *, packed_f16: bool | None = None) -> Tensor:
@@ -50,9 +51,11 @@ def _embedding_numpy(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
 @kernel("EmbeddingGrad", "cpu")
 def _embedding_grad_numpy(dy: np.ndarray, ids: np.ndarray, addend: np.ndarray | None, *, entries: int) -> np.ndarray:
     dtable = np.zeros((entries, dy.shape[-1]), dy.dtype) if addend is None else addend.copy()
-    order = np.argsort(ids, axis=None, kind="stable")  # sums over sorted runs beat np.add.at
-    used, starts = np.unique(ids.ravel()[order], return_index=True)
-    dtable[used] += np.add.reduceat(dy.reshape(ids.size, -1)[order], starts)
+    order, rows = np.argsort(ids, axis=None, kind="stable"), dy.reshape(ids.size, -1)
+    used, starts, counts = np.unique(ids.ravel()[order], return_index=True, return_counts=True)
+    for count in np.unique(counts):  # all the ids that occur equally often at once, which beats np.add.at and reduceat
+        alike = counts == count
+        dtable[used[alike]] += rows[order[starts[alike] + np.arange(count)[:, None]]].sum(0)
     return dtable
 
 
@@ -80,12 +83,14 @@ def _gather_rows(dtable: Tensor, rows: range, dy: Tensor, ids: Tensor, addend: T
     id_quads = ids.rows * padded(ids.width) // 4
     piece_quads = max(16, ceil_div(id_quads, ceil_div(BUSY_GROUPS, entries)))
     pieces, strips = ceil_div(id_quads, piece_quads), ceil_div(row_quads, threads)
+    # Each workgroup reads all the ids, so those of a large vocabulary take several rows.
+    owners = min(entries, power_of_two(max(2 * BUSY_GROUPS, ceil_div(entries, MOST_SHARED))))
     out = dtable if pieces == 1 else dy.new((pieces, *dtable.shape), packed_f16=False)
     params = {"entries": entries, "first": rows.start, "strips": strips, "row_quads": row_quads, "id_width": ids.width}
     launch(
-        BACKWARD, pieces * entries * strips, {"dy": dy, "ids": ids, "addend": addend if pieces == 1 else None},
-        {"out": out}, {**params, "id_quads": id_quads, "piece_quads": piece_quads},
-        label="EmbeddingGrad", threads=threads,
+        BACKWARD, pieces * owners * strips, {"dy": dy, "ids": ids, "addend": addend if pieces == 1 else None},
+        {"out": out}, {**params, "id_quads": id_quads, "piece_quads": piece_quads, "owners": owners},
+        label="EmbeddingGrad", threads=threads, share=ceil_div(entries, owners),
     )  # fmt: skip
     if pieces > 1:
         reduce_wgsl(dtable, out, addend, how="sum", axis=0)

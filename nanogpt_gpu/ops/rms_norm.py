@@ -87,15 +87,21 @@ def row_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.asarray(np.vecdot(a, b)[..., None] / a.shape[-1])
 
 
+def centred(x: np.ndarray) -> np.ndarray:
+    return np.asarray(x - row_mean(x, np.ones(x.shape[-1], x.dtype)))  # quicker than `mean`
+
+
 @kernel("RMSNorm", "cpu")
 def rms_norm_numpy(
     x: np.ndarray, gamma: np.ndarray | None, shift: np.ndarray | None, *, eps: float, offset: float, centre: bool
 ) -> np.ndarray:
-    x = x - x.mean(-1, keepdims=True) if centre else x
+    x = centred(x) if centre else x
     y: np.ndarray = x * (row_mean(x, x) + eps) ** -0.5
     if gamma is not None:
         y *= offset + gamma
-    return y if shift is None else y + shift
+    if shift is not None:
+        y += shift
+    return y
 
 
 @kernel("RMSNormGrad", "cpu")
@@ -109,15 +115,15 @@ def rms_norm_grad_numpy(
     offset: float,
     centre: bool,
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    x = x - x.mean(-1, keepdims=True) if centre else x
+    x = centred(x) if centre else x
     r = (row_mean(x, x) + eps) ** -0.5
     g = dy if gamma is None else dy * (offset + gamma)
     dx = x * (-r * r * row_mean(g, x))
-    dx += g - g.mean(-1, keepdims=True) if centre else g
+    dx += centred(g) if centre else g
     dx *= r
     if addend is not None:
         dx += addend
-    return dx, None if gamma is None else (dy * x * r).reshape(-1, gamma.size).sum(0)
+    return dx, None if gamma is None else r.ravel() @ (dy * x).reshape(-1, gamma.size)
 
 
 @kernel("RMSNorm", "webgpu")

@@ -28,6 +28,15 @@ fn rotated_{{ x }}(base: u32, quad: u32, position: u32) -> vec4f {
   let rotated = value * turn.xxzz + value.yxwz * turn.yyww * ({{ direction }} * vec4f(-1, 1, -1, 1));
 {% else %}
   let pairs = p.rotary_dim / 2;
+  if (pairs % 4 == 0) {  // then a quad's partners are a quad too
+    let own = min(quad, pairs / 2 - 1);
+    let leads = own < pairs / 4;
+    let first = select(own - pairs / 4, own, leads);
+    let other = load_{{ x }}(base + select(first, own + pairs / 4, leads)) * select(1.0, -1.0, leads);
+    let low = quad_at(position, 2 * first);
+    let high = quad_at(position, 2 * first + 1);
+    return select(value, value * vec4f(low.xz, high.xz) + other * vec4f(low.yw, high.yw) * {{ direction }}, own == quad);
+  }
   let column = min(4 * quad + QUAD, vec4u(p.rotary_dim - 1));
   let leads = column < vec4u(pairs);
   let partner = 4 * base + select(column - pairs, column + pairs, leads);

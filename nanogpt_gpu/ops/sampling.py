@@ -68,11 +68,14 @@ def _sample_numpy(
         x = np.where(x >= np.partition(x, -top_k)[:, -top_k, None], x, -np.inf)
     if top_p < 1:
         ranked = np.sort(x)[:, ::-1]
+        ranked = ranked[:, : max(1, np.count_nonzero(x > -np.inf, -1).max())]
         short = softmax_numpy(ranked / temperature).cumsum(-1, np.float64)[:, :-1] < top_p
         x = np.where(x >= np.take_along_axis(ranked, short.sum(-1, keepdims=True), -1), x, -np.inf)
     if temperature:  # the largest logit after adding Gumbel noise is a draw from the softmax
-        uniform = ((random_bits(seed, 0, x.size).reshape(x.shape) >> 9) + 0.5) / 2**23
-        x = x - temperature * np.log(-np.log(uniform))
+        allowed = np.flatnonzero(x > -np.inf)
+        uniform = ((random_bits(seed, 0, allowed) >> 9) + 0.5) / 2**23
+        x = x.astype(np.float64, order="C")
+        x.ravel()[allowed] -= temperature * np.log(-np.log(uniform))
     return np.where(sound, x.argmax(-1), NO_TOKEN)
 
 

@@ -74,8 +74,7 @@ def crop(x: Tensor, window: Window) -> Tensor:
 
 def pad(x: Tensor, shape: Shape, window: Window) -> Tensor:
     """Zeros of `shape`, with `x` in `window`."""
-    y = evaluate(IDENTITY, x.new(shape), 0)
-    run("Place", (), y, x, window=window)
+    y = run("Pad", x.new(shape), x, shape=shape, window=window)
     return record(y, (x,), lambda dy, _: (crop(dy, window),))
 
 
@@ -95,9 +94,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
             raise UserError("concat: integer and float tensors cannot be joined.")
         windows.append([*whole(before), range(end, end + x.shape[axis]), *whole(after)])
         end += x.shape[axis]
-    y = evaluate(IDENTITY, first.new((*before, end, *after)), 0)
-    for x, window in zip(parts, windows, strict=True):
-        run("Place", (), y, in_format_of(y, x), window=window)
+    y = run("Concat", first.new((*before, end, *after)), *parts, axis=axis, windows=windows)
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:
         return [in_format_of(x, crop(dy, w)) if x in needs else None for x, w in zip(parts, windows, strict=True)]
@@ -119,13 +116,3 @@ def sum_like(x: Tensor, dy: Tensor) -> Tensor:
         if dy.shape[axis] != size:
             dy = reduce_axis("sum", dy, axis)
     return in_format_of(x, dy if dy.shape == x.shape else dy.view(x.shape))
-
-
-def repeat(x: Tensor, n: int, axis: int) -> Tensor:
-    """Each element `n` times in a row along `axis`, as `numpy.repeat` gives."""
-    if n < 1:
-        raise UserError(f"repeat: n must be at least 1, not {n}.")
-    axis = positive_axis("repeat", axis, x.ndim)
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    spread = broadcast_to(reshape(x, (*before, size, 1, *after)), (*before, size, n, *after))
-    return reshape(spread, (*before, size * n, *after))

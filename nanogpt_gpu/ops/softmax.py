@@ -3,45 +3,58 @@
 import numpy as np
 
 from nanogpt_gpu.ops.arguments import positive_axis, require_floats
-from nanogpt_gpu.ops.elementwise import SCALE, evaluate
-from nanogpt_gpu.ops.formula import Formula
-from nanogpt_gpu.ops.reducing import reduce_axis
 from nanogpt_gpu.ops.rows import row_layout
-from nanogpt_gpu.ops.shapes import transpose
 from nanogpt_gpu.registry import kernel, launch, run
 from nanogpt_gpu.runtime.programs import Program
-from nanogpt_gpu.tape import Gradients, Needs, record
+from nanogpt_gpu.tape import record
 from nanogpt_gpu.tensors import Tensor
 
-PROGRAM = Program("ops/softmax.wgsl")
-GRADIENT = Formula("y, dy, mean", "y * (dy - mean)", lambda y, dy, mean: y * (dy - mean))
+FORWARD = Program("ops/softmax.wgsl")
+BACKWARD = Program("ops/softmax_grad.wgsl")
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     require_floats("softmax", x)
-    axis, last = positive_axis("softmax", axis, x.ndim), x.ndim - 1
-    if axis != last:
-        swap = [{axis: last, last: axis}.get(a, a) for a in range(x.ndim)]
-        return transpose(softmax(transpose(x, swap)), swap)
-    y = run("Softmax", x.new(), x)
-
-    def backward(dy: Tensor, needs: Needs) -> Gradients:
-        mean = reduce_axis("sum", evaluate(SCALE, x.new(packed_f16=False), y, dy), last)
-        return (evaluate(GRADIENT, x.new(), y, dy, mean),)
-
-    return record(y, (x,), backward)
+    axis = positive_axis("softmax", axis, x.ndim)
+    y = run("Softmax", x.new(), x, axis=axis)
+    return record(y, (x,), lambda dy, _: (run("SoftmaxGrad", x.new(), y, dy, axis=axis),))
 
 
 @kernel("Softmax", "cpu")
-def softmax_numpy(x: np.ndarray) -> np.ndarray:
-    y: np.ndarray = x - x.max(-1, keepdims=True)
+def softmax_numpy(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
+    y: np.ndarray = x - x.max(axis, keepdims=True)
     np.exp(y, out=y)
-    y /= y.sum(-1, keepdims=True)
+    y /= y.sum(axis, keepdims=True)
     return y
 
 
+@kernel("SoftmaxGrad", "cpu")
+def _softmax_grad_numpy(y: np.ndarray, dy: np.ndarray, *, axis: int) -> np.ndarray:
+    dx: np.ndarray = y * dy
+    np.subtract(dy, dx.sum(axis, keepdims=True), out=dx)
+    dx *= y
+    return dx
+
+
 @kernel("Softmax", "webgpu")
-def _softmax_wgsl(y: Tensor, x: Tensor) -> None:
-    layout = row_layout(x.width)
-    params = {"rows": x.rows, "width": x.width}
-    launch(PROGRAM, layout.groups(x.rows), {"x": x}, {"y": y}, params, label="Softmax", layout=layout)
+def _softmax_wgsl(y: Tensor, x: Tensor, *, axis: int) -> None:
+    _along(axis, FORWARD, "Softmax", "y", y, x=x)
+
+
+@kernel("SoftmaxGrad", "webgpu")
+def _softmax_grad_wgsl(dx: Tensor, y: Tensor, dy: Tensor, *, axis: int) -> None:
+    _along(axis, BACKWARD, "SoftmaxGrad", "dx", dx, y=y, dy=dy)
+
+
+def _along(axis: int, program: Program, label: str, name: str, out: Tensor, **reads: Tensor) -> None:
+    """The kernels work along rows, so another axis is first swapped with the last."""
+    last = out.ndim - 1
+    if axis == last:
+        layout, params = row_layout(out.width), {"rows": out.rows, "width": out.width}
+        launch(program, layout.groups(out.rows), reads, {name: out}, params, label=label, layout=layout)
+        return
+    swap = [{axis: last, last: axis}.get(a, a) for a in range(out.ndim)]
+    shape = tuple(out.shape[a] for a in swap)
+    swapped = {key: run("Transpose", x.new(shape), x, axes=swap) for key, x in reads.items()}
+    _along(last, program, label, name, result := out.new(shape), **swapped)
+    run("Transpose", out, result, axes=swap)
