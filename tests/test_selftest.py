@@ -2,6 +2,7 @@
 
 import pytest
 
+import nanogpt_gpu as ng
 from nanogpt_gpu import registry
 from nanogpt_gpu.checks.cases import CASES
 from nanogpt_gpu.checks.compare import check_case, compile_ahead
@@ -40,6 +41,7 @@ def test_a_case_compiles_nothing_that_was_not_started_ahead(name, gpu, monkeypat
     (case,) = (case for case in CASES if case.name == name)
     monkeypatch.setattr(gpu, "_pipelines", {})
     compile_ahead(case, gpu, packed=True)
+    ng.manual_seed(0)  # gradcheck calls it, and it has a launch once any dropout has run
     started = len(gpu._pipelines)
     check_case(case, gpu, packed=True)
     assert len(gpu._pipelines) == started
