@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nanogpt_gpu import inspection
     from nanogpt_gpu import ops as ops
+    from nanogpt_gpu.checkpointing import checkpoint as checkpoint
     from nanogpt_gpu.checks.gradcheck import gradcheck as gradcheck
     from nanogpt_gpu.config import GPTConfig as GPTConfig
     from nanogpt_gpu.custom import kernel as kernel
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from nanogpt_gpu.replays import replay as replay
     from nanogpt_gpu.runtime.devices import set_device as set_device
     from nanogpt_gpu.tape import Tape as Tape
-    from nanogpt_gpu.tape import checkpoint as checkpoint
     from nanogpt_gpu.tensors import Tensor as Tensor
     from nanogpt_gpu.tensors import tensor as tensor
     from nanogpt_gpu.training.launching import train as train
@@ -49,7 +49,7 @@ _HOMES = {
     "Tape": "tape",
     "Tensor": "tensors",
     "UserError": "errors",
-    "checkpoint": "tape",
+    "checkpoint": "checkpointing",
     "debug": "inspection.kernels",
     "export": "formats.saving",
     "gradcheck": "checks.gradcheck",

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from nanogpt_gpu import ops
+from nanogpt_gpu.checkpointing import checkpoint
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.lora import Adaptable
 from nanogpt_gpu.ops.sequence_loss import loss_by_sequence
 from nanogpt_gpu.runtime.devices import Device, current_device
-from nanogpt_gpu.tape import checkpoint
 from nanogpt_gpu.tensors import Shape, Tensor, tensor
 from nanogpt_gpu.weights import Weights
 

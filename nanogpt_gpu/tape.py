@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import nanogpt_gpu as ng
 from nanogpt_gpu.errors import UserError
@@ -16,14 +16,9 @@ from nanogpt_gpu.tensors import I32, Tensor
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor, ...])
-Arguments = ParamSpec("Arguments")
 Receiver: TypeAlias = Callable[[Tensor, Tensor], None]  # takes a source and its gradient
 
 ASSIGNED = "A tensor was assigned after the tape recorded it. Call gradient() before assign()."
-UNREPEATABLE = (
-    "A checkpointed function runs twice, so it may not assign to a tensor or draw a new dropout mask. "
-    "Give dropout an `ops.Dropout(rate, seed, site)` in place of a rate."
-)
 
 _open_tapes: ContextVar[tuple["Tape", ...]] = ContextVar("open_tapes", default=())
 
@@ -72,7 +67,7 @@ def record(result: Outputs, inputs: Sequence[object], backward: Backward, consul
     `consulted` is whatever else the backward function reads, which must not change in the meantime.
     """
     for tape in _open_tapes.get():
-        outputs = _listed(result)
+        outputs = listed(result)
         versions = {x: x.version for x in (*inputs, *outputs, *consulted) if isinstance(x, Tensor)}
         tape.entries.append(Entry(outputs, inputs, backward, versions))
     return result
@@ -115,10 +110,10 @@ class Tape:
     ) -> list[Tensor]:
         """The gradient of `(target * upstream).sum()` for each source, written to `into` if that is given."""
         sources = self._check(target, sources, upstream)
-        with _only_open():  # the backward pass is not itself recorded
+        with only_open():  # the backward pass is not itself recorded
             dtarget = _in_format_of(target, 1 if upstream is None else upstream)
             gathered = {target: dtarget}
-            self._walk_back(gathered, set(sources), dict(zip(sources, into or (), strict=False)), {})
+            self.walk_back(gathered, set(sources), dict(zip(sources, into or (), strict=False)), {})
             gradients = [gathered[x] if x in gathered else x.filled(0) for x in sources]
             for destination, gradient in zip(into or (), gradients, strict=False):
                 if gradient is not destination:
@@ -130,10 +125,10 @@ class Tape:
     def pass_gradients(self, target: Tensor, sources: Iterable[Tensor], upstream: Tensor, to: Receiver) -> None:
         """Like `gradient`, but each use of a source sends its share `to` the caller at once, and none is kept."""
         sources = self._check(target, sources, upstream)
-        with _only_open():
-            self._walk_back({target: _in_format_of(target, upstream)}, set(sources), {}, dict.fromkeys(sources, to))
+        with only_open():
+            self.walk_back({target: _in_format_of(target, upstream)}, set(sources), {}, dict.fromkeys(sources, to))
 
-    def _walk_back(
+    def walk_back(
         self,
         gathered: dict[Tensor, Tensor],
         sources: set[Tensor],
@@ -182,39 +177,8 @@ class Tape:
         return sources
 
 
-def checkpoint(function: Callable[Arguments, Outputs]) -> Callable[Arguments, Outputs]:
-    """`function`, with its intermediates made again in the backward pass, and not kept until then."""
-
-    def taped(*args: Any, **kwargs: Any) -> tuple[Tape, Outputs, list[Tensor]]:
-        with _only_open(tape := Tape()):
-            result = function(*args, **kwargs)
-        made = {y for entry in tape.entries for y in entry.outputs}
-        return tape, result, [y for y in dict.fromkeys(_listed(result)) if y in made]
-
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outputs:
-        if not is_taping():
-            return function(*args, **kwargs)
-        tape, result, outputs = taped(*args, **kwargs)
-        if any(x.version != version for entry in tape.entries for x, version in entry.versions.items()):
-            raise UserError(UNREPEATABLE)
-        # Its inputs are all that it read and did not make, such as the weights that it closes over.
-        made = {y for entry in tape.entries for y in entry.outputs}
-        inputs = list({x: None for entry in tape.entries for x in entry.versions if x not in made})
-
-        def backward(dy: Tensor | tuple[Tensor, ...], needs: Needs) -> Gradients:
-            again, _, remade = taped(*args, **kwargs)
-            needs.gathered.update(zip(remade, _listed(dy), strict=True))
-            again._walk_back(needs.gathered, {x for x in inputs if x in needs}, needs.destinations, needs.receivers)
-            return [None] * len(inputs)  # they are in `gathered` already
-
-        record(tuple(outputs), inputs, backward)
-        return result
-
-    return run
-
-
 @contextmanager
-def _only_open(*tapes: Tape) -> Iterator[None]:
+def only_open(*tapes: Tape) -> Iterator[None]:
     token = _open_tapes.set(tapes)
     try:
         yield
@@ -222,7 +186,7 @@ def _only_open(*tapes: Tape) -> Iterator[None]:
         _open_tapes.reset(token)
 
 
-def _listed(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def listed(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 

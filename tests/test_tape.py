@@ -9,7 +9,7 @@ from support import F32_OP, relative_error
 
 import nanogpt_gpu as ng
 from nanogpt_gpu import ops, registry
-from nanogpt_gpu.tape import checkpoint
+from nanogpt_gpu.checkpointing import checkpoint
 
 # Small whole numbers, whose sums and products are exact in f32.
 X, W = np.arange(6.0).reshape(2, 3) - 2, np.arange(9.0).reshape(3, 3) - 4

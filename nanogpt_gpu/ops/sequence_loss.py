@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from nanogpt_gpu.checkpointing import checkpoint
 from nanogpt_gpu.ops.cross_entropy import cross_entropy
 from nanogpt_gpu.ops.unary import relu
-from nanogpt_gpu.tape import checkpoint
 from nanogpt_gpu.tensors import Tensor
 
 
