@@ -70,9 +70,10 @@ def test_killing_one_rank_ends_the_job_and_one_rank_resumes_it(run):
 
 
 @pytest.mark.slow
-def test_a_mistake_is_reported_once():
-    status, output = finished("train missing.txt")
-    assert (status != 0, output.count("missing.txt does not exist"), "Traceback" in output) == (True, 1, False)
+@pytest.mark.parametrize(("data", "message"), [("missing.txt", "does not exist"), ("-", "can read standard input")])
+def test_a_mistake_is_reported_once(data, message):
+    status, output = finished(f"train {data}")
+    assert (status != 0, output.count(message), "Traceback" in output) == (True, 1, False)
 
 
 def test_without_the_extra_the_first_rank_says_so_and_none_trains(refused, monkeypatch):

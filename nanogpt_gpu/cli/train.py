@@ -36,7 +36,8 @@ def run(options: Options) -> int:
     if result.stopped_by:
         print(f"{verdict}\nStopped after step {result.steps:,}, and saved in {folder}. To go on:")
         pipe = "(the same text) | " * ("-" in options.data)
-        print(f"  {pipe}{_shell_line([*_launcher(), 'train', '--resume', '--out-dir', folder])}")
+        mpiexec = ["mpiexec", "-n", str(ranks.count)] * (ranks.count > 1)
+        print(f"  {pipe}{_shell_line([*mpiexec, *_launcher(), 'train', '--resume', '--out-dir', folder])}")
         return 128 + result.stopped_by
     command = "chat" if result.model.tokenizer.has_chat else "sample"
     length = min(SAMPLE_TOKENS, SAMPLE_WORK // result.model.gpt.parameter_count)

@@ -57,6 +57,8 @@ def with_anchored_paths(options: TrainOptions) -> TrainOptions:
 def prepare(
     data: list[str], options: TrainOptions, saved: State | None, gpt_class: type[GPT], ranks: Ranks
 ) -> Prepared:
+    if ranks.count > 1 and "-" in (*data, options.val_data):
+        raise UserError("Only one MPI rank can read standard input, and all need the text. Save it to a file.")
     read_text = partial(read, field=options.field, encoding=options.encoding)
     source, held_out = read_text(data), None if options.val_data is None else read_text([options.val_data])
     fingerprint = source.fingerprint + (held_out.fingerprint if held_out else "")
