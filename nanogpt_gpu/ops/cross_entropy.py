@@ -58,9 +58,10 @@ def _cross_entropy_numpy(
     logits: np.ndarray, labels: np.ndarray, *, ignored: int, smoothing: float
 ) -> tuple[np.ndarray, ...]:
     x, counted = logits.reshape(labels.size, -1), labels.ravel() != ignored
-    peak = x.max(-1)
-    total = np.exp(x - peak[:, None]).sum(-1)
-    target = x[np.arange(len(x)), labels.ravel() * counted]
+    rows = np.arange(len(x))
+    peak, target = x[rows, x.argmax(-1)], x[rows, labels.ravel() * counted]  # `max` is slower on short rows
+    odds = x - peak[:, None]
+    total = np.exp(odds, out=odds).sum(-1)
     if smoothing:
         target = (1 - smoothing) * target + smoothing * x.mean(-1)
     losses = np.where(counted, np.log(total) + (peak - target), 0)

@@ -51,7 +51,9 @@ class Dropout:
         return (bits.view(np.uint16).reshape(-1, padded(width))[:, :width] >= self.threshold).reshape(shape)
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        return np.where(self.keeps(x.shape), x * self.scale, 0)
+        y = np.asarray(x * self.scale)
+        y.view(f"i{y.itemsize}")[...] *= self.keeps(x.shape)  # on the bits, so that a dropped infinity is 0 too
+        return y
 
 
 def _hashes(shape: Shape) -> int:

@@ -74,7 +74,8 @@ def matmul_numpy(
         a = rms_norm_numpy(a, gain, None, eps=how.norm_eps, offset=0, centre=False)
     if not how.batched:  # one large call to BLAS, not one for each leading index
         a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
-    c = before = (a.mT if how.transpose_a else a) @ (b.mT if how.transpose_b else b)
+    a, b = a.mT if how.transpose_a else a, b.mT if how.transpose_b else b
+    c = before = a * b if a.shape[-1] == 1 else a @ b  # `@` takes a slow path on an outer product
     if bias is not None:
         c += bias.reshape(-1, c.shape[-1])
     if how.formula:
