@@ -110,6 +110,32 @@ def test_a_held_out_file_inside_the_training_folder_is_not_trained_on(tmp_path):
     assert "is not trained on" in corpus.notes[0]
 
 
+def test_a_held_out_record_is_not_trained_on_unless_nothing_else_is_left():
+    corpus = tokenize(source_of("a a", "bb", "cc", "bb"), source_of("bb", "a\na", "dd"), "char")
+    assert spelt(corpus.training) == f"{END}cc{END}" and "3 documents" in corpus.notes[0]
+    assert "100% of the held-out text is also" in tokenize(source_of("abc"), source_of("abc"), "char").notes[0]
+
+
+@pytest.mark.parametrize(("distinct", "copies"), [(20, 2), (20, 3), (200, 10)])
+def test_copies_of_a_document_stay_on_one_side(distinct, copies):
+    records = [f"record{' ' * (n % 2)}{i:03}" for n in range(copies) for i in range(distinct)]
+    corpus = tokenize(source_of(*records), None, "char")
+    training, held_out = (spelt(x).replace(" ", "").split(END)[1:-1] for x in (corpus.training, corpus.held_out))
+    assert (len(training), len(held_out)) == (0.9 * len(records), 0.1 * len(records))
+    assert not set(training) & set(held_out) and not corpus.notes
+
+
+def test_a_few_documents_that_are_repeated_often_are_all_learnt_and_the_score_is_called_too_good():
+    corpus = tokenize(source_of(*[["Who?", name] for name in "abcde"] * 50), None, "char")
+    assert set("abcde") <= set(corpus.tokenizer.decode(corpus.training.ids[corpus.training.counted]).split(END))
+    assert corpus.notes == ["100% of the held-out text is also trained on, so new text will score worse than it does."]
+
+
+def test_a_vocabulary_that_the_library_would_abort_on_is_refused():
+    with pytest.raises(ng.UserError, match="--vocab-size must be at most"):
+        tokenize(source_of(words(100)), None, "bpe", 10**9)
+
+
 def test_bpe_is_trained_on_a_bounded_sample_from_all_over_the_text(monkeypatch):
     monkeypatch.setattr(corpus_module, "BPE_SAMPLE", 100_000)
     seen, train = [], LibraryTokenizer.train

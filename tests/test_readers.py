@@ -106,7 +106,14 @@ def test_the_fingerprint_tells_where_documents_end():
 
 @pytest.mark.parametrize(
     ("piped", "field", "expected"),
-    [(TEXT, None, [TEXT]), (lines({"text": text} for text in TEXTS), None, TEXTS), ("a,b\nc,d\n", "b", ["d"])],
+    [
+        *((text, None, [text]) for text in (TEXT, "[1] A note", "{x} is a set")),
+        (lines({"text": text} for text in TEXTS), None, TEXTS),
+        (json.dumps([{"text": text} for text in TEXTS], indent=1), None, TEXTS),
+        (lines([{"text": "a" * files.CHUNK}]), None, ["a" * files.CHUNK]),
+        ("a,b\nc,d\n", "b", ["d"]),
+    ],
+    ids=lambda value: str(value)[:12],
 )
 def test_standard_input(piped, field, expected, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode("utf-16"))))
@@ -132,6 +139,7 @@ PROJECT = {
     "logo.png": b"\x89PNG\0\xff",
     "server.key": "secret",
     ".env": "secret",
+    "nohup.out": "ours",
     ".git/config": "[core]",
     "env/pyvenv.cfg": "home",
     "env/lib/c.py": "c",
@@ -167,6 +175,29 @@ def test_a_glob_finds_each_file_once_and_a_name_with_brackets_is_a_name():
         write(name, name)
     assert documents(read(["**/?.txt", "a.*"])) == ["a.txt", "deep/c.txt"]
     assert documents(read(["[x].txt"])) == ["[x].txt"]
+
+
+def test_a_copy_of_a_file_is_skipped_and_named():
+    essays = {"a.txt": "One two.\n", "b.csv": "text\nx\ny\n", "c.md": "One\ntwo.", "d.jsonl": lines(["x", "y"])}
+    for name, content in essays.items():
+        write(name, content)
+    write("e.zip", zipped(essays))
+    for paths in ["."], [*essays, "a.txt", "e.zip"]:
+        source = read(paths)
+        assert (documents(source), source.fingerprint) == (["One two.\n", "x", "y"], read(["[ab].*"]).fingerprint)
+        assert source.notes[1].startswith("Skipped (copies): c.md of a.txt, d.jsonl of b.csv,")
+        assert len(source.notes) == 2
+
+
+def test_a_file_is_no_copy_of_one_in_an_archive_that_was_skipped():
+    write("a.zip", zipped({"a.txt": "text " * 9, "b.txt": b"\xe9" * 999})), write("b.txt", "text " * 9)
+    assert documents(read(["."])) == ["text " * 9]
+
+
+@pytest.mark.parametrize("paths", [["*.txt"], ["a.txt", "./~$a.txt"], ["."]])
+def test_words_mark_on_an_open_document_is_skipped(paths):
+    write("a.txt", "text"), write("~$a.txt", b"\4Anna\0")
+    assert read(paths).notes == ["Skipped (made by tools): ~$a.txt."]
 
 
 def test_a_stray_file_is_skipped_whole_and_named_but_the_bulk_of_a_folder_is_not():

@@ -1,7 +1,7 @@
 """Cutting tokens into batches, for training and for scoring."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 
@@ -21,15 +21,16 @@ def training_batches(
     # Every pass has as many windows, so that any step's place can be worked out.
     windows = max(1, len(tokens) // block_size - 1) if fixed is None else len(fixed)
     first_pass, done = divmod(first_step * batch_size, windows)
-    waiting = np.empty(0, np.int64)
-    for number in count(first_pass):
+
+    def starts_of_pass(number: int) -> np.ndarray:
         rng = np.random.default_rng([seed, number])
         offset = rng.integers(max(1, len(tokens) - windows * block_size))
-        order = rng.permutation(windows)[done:]
-        waiting, done = np.concatenate([waiting, offset + order * block_size if fixed is None else fixed[order]]), 0
-        while len(waiting) >= batch_size:
-            yield _windows_at(tokens, waiting[:batch_size], block_size)
-            waiting = waiting[batch_size:]
+        order = rng.permutation(windows)[done if number == first_pass else 0 :]
+        return np.asarray(offset + order * block_size if fixed is None else fixed[order])
+
+    starts = chain.from_iterable(map(starts_of_pass, count(first_pass)))
+    while True:
+        yield _windows_at(tokens, np.fromiter(starts, np.int64, batch_size), block_size)
 
 
 def scoring_batches(

@@ -11,7 +11,7 @@ from nanogpt_gpu.data.progress import progress_bar
 from nanogpt_gpu.data.readers import read
 from nanogpt_gpu.data.readers.prepared import as_text, same_vocabulary, with_tokenizer
 from nanogpt_gpu.data.source import Source
-from nanogpt_gpu.data.split import Part, apart_from, in_order, split, training_length
+from nanogpt_gpu.data.split import Part, apart_from, in_order, share_also_trained_on, split, training_length
 from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
 from nanogpt_gpu.data.tokenizers.chat import BARE_TEMPLATE, CHAT_TOKENS, END
@@ -27,7 +27,7 @@ __all__ = ["Corpus", "Source", "Tokens", "read", "tokenize", "tokenize_all"]
 # BPE is trained on at most so many bytes, and so many in distinct words, for each of which the library takes 100 bytes
 # of memory. In a script without spaces nearly every "word" is distinct. The share is judged from the first characters.
 BPE_SAMPLE, BPE_DISTINCT, PROBED = 10_000_000, 4_000_000, 200_000
-BPE_VOCAB_SIZE = 4096
+BPE_VOCAB_SIZE, LARGEST_VOCAB_SIZE = 4096, 1 << 20  # the library takes memory for all that is asked for
 RARE_SHARE = 0.001  # of a training text, that may be left out because the tokenizer does not know it
 
 
@@ -37,7 +37,7 @@ class Corpus:
     training: Tokens
     held_out: Tokens
     description: str
-    notes: list[str]  # what was done to fit the text to a given tokenizer
+    notes: list[str]  # on text that both parts hold, and what was done to fit it to a given tokenizer
 
     @cached_property
     def baseline_bits_per_byte(self) -> float:
@@ -60,6 +60,8 @@ def tokenize(
         tokenizer = LibraryTokenizer.from_folder(tokenizer)
     if vocab_size is not None and tokenizer != "bpe":
         raise UserError("--vocab-size is for `--tokenizer bpe`: any other tokenizer has its own size. Leave it out.")
+    if (vocab_size or 0) > LARGEST_VOCAB_SIZE:
+        raise UserError(f"--vocab-size must be at most {LARGEST_VOCAB_SIZE:,}, not {vocab_size:,}.")
     if source.prepared:
         if isinstance(tokenizer, Tokenizer) and same_vocabulary(tokenizer, source.prepared[0].tokenizer):
             return _prepared(source, held_out, tokenizer)
@@ -71,9 +73,6 @@ def tokenize(
     parts = (apart_from(source, held_out), in_order(held_out)) if held_out else split(source)
     sources = [source, held_out] if held_out else [source]
     notes: list[str] = []
-    if held_out and source.files.keys() & held_out.files.keys():
-        both = len(parts[0].documents) == source.documents
-        notes.append(f"{held_out.name} is held out, {'but also' if both else 'and so is not'} trained on.")
     left_out = ""
     if isinstance(tokenizer, Tokenizer):
         left_out = _rare_unknowns(sources, tokenizer, notes)
@@ -86,6 +85,7 @@ def tokenize(
             notes.append("The tokenizer has no chat format, so turns start with `User:` and `Assistant:`.")
     elif used is not tokenizer:
         notes.append("The tokenizer cannot mark turns, so each is a line of text, and `chat` will not work.")
+    notes += _notes_on_overlap(*parts)
     training, scored = (tokenize_part(part, used, left_out) for part in parts)
 
     kind = "conversation" if source.is_conversation.all() else "document"
@@ -123,6 +123,13 @@ def bpe_sample(training: Part) -> Iterator[str]:
         for text in training.sample(characters):
             bar.update(min(len(text), characters - bar.n))
             yield text
+
+
+def _notes_on_overlap(training: Part, held_out: Part) -> Iterator[str]:
+    if held_out.source is not training.source and (shared := training.source.documents - len(training.documents)):
+        yield f"What {held_out.source.name} holds too is not trained on: {counted(shared, 'document')}."
+    if (share := share_also_trained_on(training, held_out)) >= 0.01:
+        yield f"{share:.0%} of the held-out text is also trained on, so new text will score worse than it does."
 
 
 def _new_tokenizer(kind: str, sources: list[Source], training: Part, vocab_size: int, genai: bool) -> Tokenizer:

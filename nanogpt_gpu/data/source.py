@@ -8,7 +8,6 @@ import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +24,7 @@ BATCH = 1 << 20  # bytes of pieces that are handled at once
 # before a lone space, after a lone line end, before a word's punctuation. Each finds the last such place.
 CUTS = [re.compile(f"(?s).*{cut}") for cut in (r"\S(?= \S)", r"\S\n(?=\S)", r"\w(?=[,.;:\u3001\u3002\uff0c])")]
 BETWEEN_DOCUMENTS = b"\xff"  # which UTF-8 never holds
+WHITE_SPACE = b" \t\n"  # which the same text has more or less of as a PDF, a DOCX or a cell
 
 
 class Source:
@@ -33,22 +33,17 @@ class Source:
         self.notes: list[str] = []  # the fields taken, and what was skipped
         self.bytes = self.characters = 0
         self.alphabet: frozenset[str] = frozenset()
-        self.files: dict[Path, range] = {}  # the documents that came from each
         self.prepared: list[Tokens] = []  # in place of documents: a nanoGPT folder's training and held-out ids
         self.hash = hashlib.sha256()
         self._text = Spool()
         # Running totals, so that item i lies between entries i and i + 1.
         self._piece_bytes, self._document_pieces = array("q", [0]), array("q", [0])
-        self._lengths, self._is_conversation = array("q"), bytearray()
+        self._lengths, self._signatures, self._is_conversation = array("q"), array("q"), bytearray()
         self._unwritten, self._unseen = bytearray(), bytearray()  # for the spool, and for the alphabet
 
     @property
     def documents(self) -> int:
         return len(self._lengths)
-
-    @property
-    def distinct_characters(self) -> int:
-        return len(self.alphabet)
 
     @property
     def has_conversations(self) -> bool:
@@ -66,6 +61,11 @@ class Source:
     def lengths(self) -> np.ndarray:
         """Of each document, in characters."""
         return np.frombuffer(self._lengths, np.int64)
+
+    @property
+    def signatures(self) -> np.ndarray:
+        """A hash of each document, which is the same for its copies, whatever their white space."""
+        return np.frombuffer(self._signatures, np.int64)
 
     @property
     def is_conversation(self) -> np.ndarray:
@@ -91,23 +91,25 @@ class Source:
 
     def add_text(self, parts: Iterable[str]) -> None:
         """Add one document, unless it is blank."""
-        length = 0
+        length, signature = 0, hashlib.sha256()
         for piece in _in_pieces(parts):
             if not length and len(piece) < PIECE // 2 and piece.isspace():  # only the last piece is that short
                 return
             text = unicodedata.normalize("NFC", piece)
             self._add_piece(data := text.encode())
             self._count(data, len(text))
+            signature.update(data.translate(None, WHITE_SPACE))
             length += len(text)
         if length:
-            self._end_document(length, is_conversation=False)
+            self._end_document(length, signature.digest(), is_conversation=False)
 
     def add_conversation(self, messages: Messages) -> None:
         messages = [{**message, "content": unicodedata.normalize("NFC", message["content"])} for message in messages]
         text = "".join(message["content"] for message in messages)
         self._add_piece(json.dumps(messages).encode())
         self._count(text.encode(), len(text))
-        self._end_document(len(text), is_conversation=True)
+        turns = BETWEEN_DOCUMENTS.join(message["content"].encode() for message in messages)
+        self._end_document(len(text), hashlib.sha256(turns.translate(None, WHITE_SPACE)).digest(), is_conversation=True)
 
     def _add_piece(self, data: builtins.bytes) -> None:
         if len(self._unwritten) > BATCH:
@@ -115,11 +117,12 @@ class Source:
         self._unwritten += data
         self._piece_bytes.append(self._piece_bytes[-1] + len(data))
 
-    def _end_document(self, length: int, is_conversation: bool) -> None:
+    def _end_document(self, length: int, signature: builtins.bytes, is_conversation: bool) -> None:
         self._unwritten += BETWEEN_DOCUMENTS  # for the fingerprint
         self._piece_bytes[-1] += len(BETWEEN_DOCUMENTS)
         self._document_pieces.append(len(self._piece_bytes) - 1)
         self._lengths.append(length)
+        self._signatures.frombytes(signature[: self._signatures.itemsize])
         self._is_conversation.append(is_conversation)
 
     def _count(self, data: builtins.bytes, characters: int) -> None:
@@ -138,7 +141,8 @@ class Source:
         self._unseen.clear()
 
     def _drop_from(self, document: int) -> None:
-        del self._lengths[document:], self._is_conversation[document:], self._document_pieces[document + 1 :]
+        del self._lengths[document:], self._signatures[document:], self._is_conversation[document:]
+        del self._document_pieces[document + 1 :]
         del self._piece_bytes[self._document_pieces[-1] + 1 :]
         self._text.truncate(self._piece_bytes[-1])
         self._unwritten.clear()

@@ -8,6 +8,8 @@ import numpy as np
 from nanogpt_gpu.data.source import Messages, Source
 
 HELD_OUT_SHARE = 0.1
+# A document with more copies than this, and more of the text in them, is repeated so as to be learnt.
+STRAY_COPIES, STRAY_SHARE = 3, 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +51,8 @@ def in_order(source: Source) -> Part:
 
 
 def apart_from(source: Source, held_out: Source) -> Part:
-    """All of `source` but the files that are held out, as when those lie in its folder."""
-    is_kept = np.ones(source.documents, bool)
-    for file in source.files.keys() & held_out.files.keys():
-        is_kept[source.files[file].start : source.files[file].stop] = False
-    order = _shuffled(source)
+    """`source` less the documents that `held_out` has too, as when it lies in the same folder, unless that is all."""
+    order, is_kept = _shuffled(source), ~_is_among(source.signatures, held_out.signatures)
     return Part(source, order[is_kept[order]] if is_kept.any() else order)
 
 
@@ -61,19 +60,32 @@ def split(source: Source) -> tuple[Part, Part]:
     """Hold out whole documents, but of a text that is larger than the whole held-out part, its end."""
     order, lengths = _shuffled(source), source.lengths
     is_large = ((lengths > HELD_OUT_SHARE * source.characters) & (lengths > 1) & ~source.is_conversation)[order]
+    copies, originals = _copies(source, order)
+    is_large[copies] = is_large[originals]
     cuts = {int(large): training_length(lengths[large]) for large in order[is_large]}
 
-    small = np.flatnonzero(~is_large)
-    totals = np.concatenate([[0], lengths[order[small]].cumsum()])
+    weights = np.where(is_large, 0, lengths[order])
+    np.add.at(weights, originals, weights[copies])  # a copy goes where its original goes
+    weights[copies] = 0
+    small = np.flatnonzero(weights)
+    totals = np.concatenate([[0], weights[small].cumsum()])
     kept = int(np.abs(totals - totals[-1] * (1 - HELD_OUT_SHARE)).argmin())
     if not cuts:
         kept = max(1, min(kept, len(small) - 1))
     is_held_out = np.zeros(len(order), bool)
     is_held_out[small[kept:]] = True
+    is_held_out[copies] = is_held_out[originals]
     return (
         Part(source, order[~is_held_out], {large: (0, cut) for large, cut in cuts.items()}),
         Part(source, order[is_held_out | is_large], {large: (cut, int(lengths[large])) for large, cut in cuts.items()}),
     )
+
+
+def share_also_trained_on(training: Part, held_out: Part) -> float:
+    """Of the held-out text, in whole documents."""
+    whole = np.setdiff1d(held_out.documents, list(held_out.spans), assume_unique=True)
+    is_seen = _is_among(held_out.source.signatures[whole], training.source.signatures[training.documents])
+    return float(held_out.source.lengths[whole[is_seen]].sum() / max(1, held_out.characters))
 
 
 def training_length(length: int) -> int:
@@ -83,6 +95,28 @@ def training_length(length: int) -> int:
 def _shuffled(source: Source) -> np.ndarray:
     # Unlike those of its newer generators, NumPy promises this one's numbers for ever.
     return np.random.RandomState(0).permutation(source.documents)
+
+
+def _copies(source: Source, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places in `order` of stray copies of an earlier document, and the place of that one for each."""
+    ranked = np.sort(source.signatures)
+    places = np.flatnonzero(_is_among(source.signatures, ranked[1:][ranked[1:] == ranked[:-1]])[order])
+    documents = order[places]
+    _, first, text, counts = np.unique(
+        source.signatures[documents], return_index=True, return_inverse=True, return_counts=True
+    )
+    is_stray = (counts <= STRAY_COPIES) | (counts * source.lengths[documents[first]] <= STRAY_SHARE * source.characters)
+    originals = places[first[text]]
+    is_copy = is_stray[text] & (places != originals)
+    return places[is_copy], originals[is_copy]
+
+
+def _is_among(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As `np.isin`, in a fraction of its memory."""
+    if not len(others):
+        return np.zeros(len(signatures), bool)
+    others = np.sort(others)
+    return np.asarray(others.take(others.searchsorted(signatures), mode="clip") == signatures)
 
 
 def _between(pieces: Iterator[str | Messages], start: int, end: int) -> Iterator[str | Messages]:

@@ -1,11 +1,12 @@
 """Reading files, folders, globs and standard input, each file by its kind, in one pass."""
 
 import glob
-import json
+import hashlib
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -26,6 +27,7 @@ from nanogpt_gpu.paths import user_path
 
 STANDARD_INPUT, NO_TEXT = "standard input", "no text that can be read"
 SAMPLE_RECORDS, SAMPLE_CHARACTERS = 100, 1 << 22  # from which a file's fields are chosen
+STARTS_AS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 MOST_SHOWN = 5  # of the names in a note, and of the notes on files that could not be read
 
 
@@ -61,11 +63,16 @@ class _Found:
     opened: AbstractContextManager[File]
 
 
+class _CopyError(Exception):
+    """Holds the name of the earlier file with the same text."""
+
+
 class _Reading:
     def __init__(self, source: Source, field: str | None, encoding: str) -> None:
         self.source, self.field, self.encoding = source, field, encoding
         self.bar = progress_bar("Reading", None, "bytes")
-        self.has_records = False
+        self.has_records, self.files_with_text = False, 0
+        self.originals: dict[bytes, str] = {}  # the name of the first file with each text
         # For the notes. The names are a dict's keys, to keep each once and in order.
         self.taken: dict[str, dict[str, None]] = defaultdict(dict)
         self.skipped: dict[str, dict[str, None]] = defaultdict(dict)
@@ -75,6 +82,8 @@ class _Reading:
         if path is None:
             if sys.stdin is None or not hasattr(sys.stdin, "buffer"):
                 raise UserError("There is no standard input to read here. Name a file.")
+            if sys.stdin.isatty():
+                print("Reading standard input, up to its end. To read a file, pipe it in or name it.", file=sys.stderr)
             with self._piped(STANDARD_INPUT, sys.stdin.buffer, "") as file:
                 self._file(replace(file, suffix=self._kind_of_input(file)))
         elif files := prepared_files(path):
@@ -83,6 +92,8 @@ class _Reading:
             read_prepared(self.source, files)
         elif path.is_dir():
             self._found(str(path), self._on_disk(folders.files_under(path, self._skip)))
+        elif not is_alone and path.name.startswith(folders.WORD_IS_EDITING):  # a shell has expanded *.docx
+            self._skip("made by tools", str(path))
         elif path.exists():
             with self._opened(path) as file:
                 self._file(file)
@@ -111,10 +122,10 @@ class _Reading:
 
     def _on_disk(self, paths: Iterable[Path]) -> Iterator[_Found]:
         for path in paths:
-            if not path.is_file():
-                self._skip(NO_TEXT, str(path))
-            elif path.resolve() not in self.source.files:  # or it could be both trained on and held out
+            if path.is_file():
                 yield _Found(str(path), path.stat().st_size, self._opened(path))
+            else:
+                self._skip(NO_TEXT, str(path))
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[File]:
@@ -123,12 +134,11 @@ class _Reading:
                 stream = stack.enter_context(path.open("rb"))
             except OSError as error:
                 raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-            name, suffix, first = str(path), suffix_of(path.name), self.source.documents
+            name, suffix = str(path), suffix_of(path.name)
             if stream.seekable():
                 yield File(name, stream, suffix, self.encoding, limits.Allowance(name, path.stat().st_size))
             else:
                 yield stack.enter_context(self._piped(name, stream, suffix))
-            self.source.files[path.resolve()] = range(first, self.source.documents)
 
     @contextmanager
     def _piped(self, name: str, stream: IO[bytes], suffix: str) -> Iterator[File]:
@@ -139,9 +149,8 @@ class _Reading:
         """Standard input has no name to go by."""
         with text_of(file) as text:
             start = text.read().lstrip()
-        with suppress(ValueError, RecursionError):
-            if isinstance(json.loads(start.partition("\n")[0]), dict):
-                return ".jsonl"
+        if STARTS_AS_JSON.match(start):
+            return ".json"
         return "" if self.field is None else ".json" if start.startswith(("[", "{")) else ".csv"
 
     def _found(self, name: str, files: Iterable[_Found]) -> None:
@@ -150,7 +159,7 @@ class _Reading:
         failed: list[tuple[int, UserError]] = []
         no_text: list[UserError] = []
         for found in files:
-            before = self.source.documents
+            before = self.files_with_text
             try:
                 with found.opened as file:
                     self._file(file)
@@ -163,7 +172,7 @@ class _Reading:
                 failed.append((found.size, error))
                 self.unread.append(str(error))
             else:
-                if self.source.documents > before:
+                if self.files_with_text > before:
                     read.append(found.size)
                 else:
                     self._skip("empty", found.name)
@@ -179,19 +188,45 @@ class _Reading:
             with archives.gunzipped(file) as inner:
                 self._file(inner)
         elif file.suffix == ".zip":
-            with self.source.adding(), archives.open_zip(file) as archive:
+            with self._adding(), archives.open_zip(file) as archive:
                 found = (
                     _Found(f"{file.name}/{each.filename}", each.file_size, archives.unzipped(file, archive, each))
                     for each in archives.members_of(file, archive, self._skip)
                 )
                 self._found(file.name, found)
         else:
-            with self.source.adding():
-                self._documents(file)
+            self._document_file(file)
 
-    def _documents(self, file: File) -> None:
-        notes: list[str] = []
-        note = notes.append
+    @contextmanager
+    def _adding(self) -> Iterator[None]:
+        """After an error, what was read inside this is forgotten."""
+        known = len(self.originals)
+        try:
+            with self.source.adding():
+                yield
+        except Exception:
+            while len(self.originals) > known:
+                self.originals.popitem()
+            raise
+
+    def _document_file(self, file: File) -> None:
+        """A copy of an earlier file is skipped, or its text would count twice."""
+        first, notes = self.source.documents, list[str]()
+        try:
+            with self._adding():
+                self._documents(file, notes.append)
+                if self.source.documents > first:
+                    self.files_with_text += 1
+                    if (text := hashlib.sha256(self.source.signatures[first:].data).digest()) in self.originals:
+                        raise _CopyError(self.originals[text])
+                    self.originals[text] = file.name
+        except _CopyError as original:
+            self._skip("copies", f"{file.name} of {original}")
+        else:
+            for what in notes:  # only now is the file known to be good
+                self.taken[what][file.name] = None
+
+    def _documents(self, file: File, note: Callable[[str], None]) -> None:
         match file.suffix:
             case ".csv" | ".tsv":
                 self._records(file, table_records(file, self.field, note), note)
@@ -206,8 +241,6 @@ class _Reading:
             case _:
                 with text_of(file) as text:
                     self._text(text.chunks())
-        for what in notes:  # only now is the file known to be good
-            self.taken[what][file.name] = None
 
     def _text(self, parts: Iterable[str]) -> None:
         def shown(part: str) -> str:

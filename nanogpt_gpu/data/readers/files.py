@@ -84,7 +84,7 @@ class Text:
         if UNDECODED in text:
             raise UserError(
                 f"{self.name} is not {self.encoding} text {self._place(text, UNDECODED)}. Save it as UTF-8, or name "
-                "its encoding, as in `--encoding cp1252`."
+                "its encoding, as in `--encoding cp1252`, if no other file is UTF-8."
             )
         self.line += text.count("\n")
         return text

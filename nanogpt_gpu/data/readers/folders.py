@@ -12,8 +12,10 @@ from nanogpt_gpu.errors import UserError
 Skip = Callable[[str, str], None]  # takes the reason and the name
 
 TOOLS_FOLDERS = {"__pycache__", "__MACOSX", "node_modules", "site-packages"}
+WORD_IS_EDITING = "~$"  # and the rest of the document's name
 GENERATED = re.compile(
-    r".*(\.lock|-lock\.(json|yaml)|\.min\.(js|css)|\.(js|css)\.map|\.egg-info|~)|~\$.*|go\.sum|desktop\.ini|Thumbs\.db"
+    r".*(\.lock|-lock\.(json|yaml)|\.min\.(js|css)|\.(js|css)\.map|\.egg-info|~)|go\.sum|desktop\.ini|Thumbs\.db"
+    r"|nohup\.out|slurm-[\d_]+\.out"  # these two catch our own output
 )
 # A model can learn its text by heart, and models are passed around.
 SECRET = re.compile(r".*\.(pem|key|env)|id_(rsa|dsa|ecdsa|ed25519)|(credentials|secrets?)\.(json|ya?ml|toml)")
@@ -33,7 +35,7 @@ def reason_to_skip(name: str, inside: Collection[str] | None = None) -> str | No
     """Why a file is not read, or a folder that holds `inside`."""
     if name.startswith("."):
         return "hidden"
-    if GENERATED.fullmatch(name):
+    if GENERATED.fullmatch(name) or name.startswith(WORD_IS_EDITING):
         return "made by tools"
     if inside is None:
         return "perhaps secret" if SECRET.fullmatch(name) else "not plain text" if suffix_of(name) in MARKUP else None
@@ -60,7 +62,9 @@ def matches(pattern: Path, skip: Skip) -> Iterator[Path]:
         else:
             if path.is_dir():
                 yield from files_under(path, skip)
-            elif pattern.name.endswith("*") and (reason := reason_to_skip(path.name)):
+            elif (pattern.name.endswith("*") or path.name.startswith(WORD_IS_EDITING)) and (
+                reason := reason_to_skip(path.name)
+            ):
                 skip(reason, str(path))
             else:
                 yield path
