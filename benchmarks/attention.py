@@ -6,10 +6,8 @@ Packed f16. FLOPs are those of the products that attention needs: two forwards a
 causal mask halves each. The share is of the faster causal shape.
 """
 
-import time
-from collections.abc import Callable
-
 import numpy as np
+from timing import replayed_seconds
 
 import nanogpt_gpu as ng
 from nanogpt_gpu import ops
@@ -17,20 +15,7 @@ from nanogpt_gpu.runtime.gpu import Gpu
 
 CAUSAL = {"baby": (64, 6, 256, 64), "gpt2": (8, 12, 1024, 64)}
 NOT_CAUSAL = [(62, 8, 1101, 64), (62, 8, 1101, 72), (1101, 8, 62, 64)]
-REPEATS = 20
-
-
-def seconds(gpu: Gpu, function: Callable[[], object]) -> float:
-    with gpu.record() as recording:
-        function()
-    plan, times = gpu.plan(recording), []
-    for _ in range(4):
-        start = time.perf_counter()
-        for _ in range(REPEATS):
-            gpu.replay(plan)
-        gpu.read(gpu.fault)
-        times.append((time.perf_counter() - start) / REPEATS)
-    return min(times)
+LEAST_SECONDS = 0.1
 
 
 def teraflops(gpu: Gpu, shape: tuple[int, ...], causal: bool) -> np.ndarray:
@@ -39,8 +24,8 @@ def teraflops(gpu: Gpu, shape: tuple[int, ...], causal: bool) -> np.ndarray:
     q, k, v, dy = (ops.broadcast_to(ops.pack16(ng.tensor(rng.standard_normal(shape[1:]))), shape) for _ in range(4))
     with ng.Tape() as tape:
         y = ops.attention(q, k, v, causal=causal)
-    forward = seconds(gpu, lambda: ops.attention(q, k, v, causal=causal))
-    backward = seconds(gpu, lambda: tape.gradient(y, [q, k, v], dy))
+    forward = replayed_seconds(gpu, lambda: ops.attention(q, k, v, causal=causal), LEAST_SECONDS)
+    backward = replayed_seconds(gpu, lambda: tape.gradient(y, [q, k, v], dy), LEAST_SECONDS)
     product = q.size * shape[2] * (1 if causal else 2)
     return np.array([2 / forward, 5 / backward]) * product / 1e12
 
