@@ -232,3 +232,11 @@ def test_the_text_before_logits_that_are_not_finite_is_still_given(device):
 def test_a_wrong_argument_is_refused_by_name(options, cpu):
     with pytest.raises(ng.UserError, match=next(iter(options))):
         random_language_model().generate(**options)
+
+
+def test_none_turns_a_filter_off_and_a_stream_names_a_wrong_argument_at_once(cpu):
+    model = random_language_model()
+    assert model.generate("ab", 9, top_k=None, top_p=None, seed=1) == model.generate("ab", 9, seed=1)
+    for name, wrong in ("seed", "x"), ("seed", 0.5), ("sampling", 0.5):
+        with pytest.raises(ng.UserError, match=f"{name} must be"):
+            model.stream("ab", **{name: wrong})

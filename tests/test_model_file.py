@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from support import F32_MODEL, PACKED_MODEL, relative_error
 
 import nanogpt_gpu as ng
-from nanogpt_gpu.formats.loading import read
-from nanogpt_gpu.formats.model_file import read_header, read_model, save_model
+from nanogpt_gpu.formats.loading import note_on_choice, read
+from nanogpt_gpu.formats.model_file import read_header, read_model, save_model, write_tensors
 
 # Never write these again: they stand for the models that users have already saved.
 FILES = Path(__file__).with_name("files")
@@ -91,6 +91,20 @@ def test_with_no_name_the_newest_run_is_opened(tmp_path, monkeypatch):
     for name, n_layer, age in (("a", 1, 20), ("b", 2, 30), ("c", 3, 10)):
         os.utime(ng.save(on_cpu(stored_model(n_layer=n_layer)), f"runs/{name}/model.safetensors"), (age, age))
     assert read(None).config.n_layer == 2
+    assert (note_on_choice(None), note_on_choice("runs/a")) == ([f"The newest model is {Path('runs/b')}."], [])
+
+
+def test_a_run_that_has_not_been_evaluated_gives_its_latest_weights(tmp_path):
+    write_tensors(tmp_path / "state.safetensors", {"training": {}}, {})
+    with pytest.raises(ng.UserError, match=r"no weights yet.*--resume"):
+        read(tmp_path)
+    for name, n_layer in ("state", 1), ("model", 2):
+        save_model(tmp_path / f"{name}.safetensors", stored_model(n_layer=n_layer))
+        assert read(tmp_path).config.n_layer == n_layer
+
+
+def test_a_path_that_ends_in_a_slash_is_a_folder(tmp_path):
+    assert ng.save(on_cpu(stored_model()), f"{tmp_path}/new/") == tmp_path / "new" / "model.safetensors"
 
 
 def rewritten(change, original=VERSION_1):

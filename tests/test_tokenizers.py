@@ -113,6 +113,15 @@ def test_decoding_refuses_an_id_out_of_range(tokenizer):
 
 
 @OURS
+def test_a_batch_or_logits_are_not_taken_for_one_text(tokenizer):
+    for wrong in np.zeros((2, 3), int), [[0, 1]], np.array([0.5, 1.5]), 1:
+        with pytest.raises(ng.UserError, match="one sequence of whole numbers"):
+            tokenizer.decode(wrong)
+    with pytest.raises(ng.UserError, match="one string, not a list"):
+        tokenizer.encode(["a"])
+
+
+@OURS
 def test_a_tokenizer_survives_json(tokenizer):
     again = type(tokenizer).from_json(json.loads(json.dumps(tokenizer.to_json())))
     assert again.encode_conversation(turns("the", "cat")) == tokenizer.encode_conversation(turns("the", "cat"))

@@ -20,8 +20,9 @@ class Options(DeviceOptions):
 
 
 def run(options: Options) -> None:
+    from nanogpt_gpu.formats.loading import note_on_choice
     from nanogpt_gpu.formats.saving import export
 
-    for note in export(options.model, options.format, options.out):
+    for note in note_on_choice(options.model) + export(options.model, options.format, options.out):
         print(note, file=sys.stderr)
     print(f"Wrote {options.out}")

@@ -38,7 +38,7 @@ class GenerationOptions(DeviceOptions):
 
 
 def prepare(options: GenerationOptions) -> tuple["LanguageModel", "Sampling"]:
-    from nanogpt_gpu.formats.loading import load
+    from nanogpt_gpu.formats.loading import load, note_on_choice
     from nanogpt_gpu.generation import Sampling
     from nanogpt_gpu.ops.sampling import check_count
 
@@ -52,6 +52,8 @@ def prepare(options: GenerationOptions) -> tuple["LanguageModel", "Sampling"]:
     elif options.adapter is not None:
         names = ", ".join([*map(repr, model.gpt.adapters), "none"])
         raise UserError(f"The model has no LoRA adapter {options.adapter!r}. --adapter takes: {names}.")
+    for text in note_on_choice(options.model):
+        note(text)
     return model, sampling
 
 

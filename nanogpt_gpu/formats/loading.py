@@ -7,7 +7,7 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats import genai
 from nanogpt_gpu.formats.hugging_face.hub import fetch
 from nanogpt_gpu.formats.hugging_face.reader import CONFIG, read_folder
-from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, is_model_file, read_model
+from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, STATE_FILE, is_model_file, read_model
 from nanogpt_gpu.formats.stored import Stored
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.model import GPT
@@ -47,8 +47,9 @@ def read(model: str | Path | None) -> Stored:
         return genai.read_unpacked(path)
     if (path / CONFIG).is_file() and not is_model_file(path / MODEL_FILE):
         return read_folder(path, path)
-    if (path / MODEL_FILE).is_file():
-        return read_model(path / MODEL_FILE)[0]
+    for name in MODEL_FILE, STATE_FILE:  # a run has no best model before its first evaluation
+        if (path / name).is_file():
+            return read_model(path / name)[0]
     if path.is_dir():
         raise UserError(f"{path} holds no model: it has neither {MODEL_FILE} nor {CONFIG}. {KINDS}")
     if isinstance(model, str) and _is_hub_name(model):
@@ -61,6 +62,11 @@ def newest_run() -> Path:
     if newest is None:
         raise UserError(f"There is no run under {RUNS}/. Name a model, or make one with `nanogpt-gpu train`.")
     return newest.parent
+
+
+def note_on_choice(model: str | None) -> list[str]:
+    """Which run a MODEL that was left out stands for, if there are several."""
+    return [f"The newest model is {newest_run()}."] if model is None and len(list(RUNS.glob("*/"))) > 1 else []
 
 
 def _is_zip(path: Path) -> bool:

@@ -23,7 +23,7 @@ from nanogpt_gpu.lora import LoraConfig
 
 FORMAT_VERSION = 2
 METADATA_KEY = "nanogpt_gpu"  # one key, since the order of several varies and equal models should be equal files
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
 RUNS = Path("runs")
 ADAPTERS, EXTRAS = "adapters/", "extra/"  # a tensor with neither prefix is a weight
 NO_EXTRAS: Mapping[str, Any] = {}
@@ -46,12 +46,6 @@ def write_tensors(path: Path, header: Mapping[str, Any], arrays: Arrays) -> None
 def read_header(path: Path) -> dict[str, Any]:
     with reading(path), safe_open(path, "numpy") as file:
         return _header(file.metadata() or {})
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and the arrays of a file from `write_tensors`."""
-    with reading(path), safe_open(path, "numpy") as file:
-        return _header(file.metadata() or {}), file.get_tensors()
 
 
 def _header(metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -92,7 +86,13 @@ def save_model(
 
 def read_model(path: Path) -> tuple[Stored, dict[str, Any], dict[str, np.ndarray]]:
     """The model, and the extra header and arrays that were saved with it."""
-    header, tensors = read_tensors(path)
+    with reading(path), safe_open(path, "numpy") as file:
+        header, tensors = _header(file.metadata() or {}), file.get_tensors()
+    if "config" not in header and path.name == STATE_FILE:
+        raise UserError(
+            f"The run in {path.parent} has saved no weights yet. "
+            "Wait for it or, if it has stopped, go on with `train --resume`."
+        )
     with reading(path):
         check_claims(header["config"]["n_layer"], header["config"]["block_size"])
         try:

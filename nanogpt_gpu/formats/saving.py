@@ -1,5 +1,6 @@
 """Writing a model: as our own file, or in another program's format."""
 
+import os
 from pathlib import Path
 
 from nanogpt_gpu.config import GPTConfig
@@ -17,12 +18,12 @@ WRITERS = {"hf": write_folder, "genai": write_zip}
 
 
 def save(model: LanguageModel, path: str | Path) -> Path:
-    """Write `model` with its tokenizer and adapters to one file, or to model.safetensors in an existing folder.
+    """Write `model` with its tokenizer and adapters to one file, or to model.safetensors in a folder.
 
     It replaces an earlier model file, and nothing else.
     """
     target = user_path(path, "the model file")
-    target = target / MODEL_FILE if target.is_dir() else target
+    target = target / MODEL_FILE if target.is_dir() or str(path).endswith(("/", os.sep)) else target
     if target.exists() and not is_model_file(target):
         raise UserError(f"{target} is not a model file of nanogpt-gpu, so it is not replaced. Choose another path.")
     stored = _stored(model)

@@ -41,7 +41,7 @@ class LanguageModel:
         max_new_tokens: int = 500,
         temperature: float = 0.8,
         top_k: int | None = 0,
-        top_p: float = 1.0,
+        top_p: float | None = 1.0,
         seed: int | None = None,
         *,
         beams: int = 1,
@@ -52,7 +52,7 @@ class LanguageModel:
         It stops where the model ends its document. Without a prompt, a random sample goes on to further
         documents, a blank line apart. `max_documents` sets their number in either case.
         """
-        sampling = Sampling(temperature, top_k or 0, top_p, beams)
+        sampling = _sampling(temperature, top_k, top_p, beams)
         pieces = self.stream(prompt, max_new_tokens, sampling, seed, max_documents=max_documents)
         return "".join(texts[0] for texts in pieces)
 
@@ -62,15 +62,13 @@ class LanguageModel:
         max_new_tokens: int = 500,
         temperature: float = 0.8,
         top_k: int | None = 0,
-        top_p: float = 1.0,
+        top_p: float | None = 1.0,
         seed: int | None = None,
         *,
         beams: int = 1,
     ) -> str:
         """The answer to `messages`, each like `{"role": "user", "content": "Hello"}`, or to one question."""
-        return "".join(
-            self.stream_chat(messages, max_new_tokens, Sampling(temperature, top_k or 0, top_p, beams), seed)
-        )
+        return "".join(self.stream_chat(messages, max_new_tokens, _sampling(temperature, top_k, top_p, beams), seed))
 
     def stream(
         self,
@@ -85,7 +83,7 @@ class LanguageModel:
         """The continuations as they grow: each item holds the next piece of every sample."""
         if not isinstance(prompt, str):
             raise UserError(f"The prompt must be a string, not a {type(prompt).__name__}. For messages, use `chat`.")
-        check_count("max_new_tokens", max_new_tokens, 0)
+        _check_job(max_new_tokens, sampling, seed)
         check_count("num_samples", num_samples, 1, MOST_SAMPLES)
         if 1 < sampling.beams < num_samples:
             raise UserError(
@@ -114,7 +112,7 @@ class LanguageModel:
 
         `reuse_cache` runs only what the last call has not seen, and is right while no weight has changed.
         """
-        check_count("max_new_tokens", max_new_tokens, 0)
+        _check_job(max_new_tokens, sampling, seed)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         ids = fit_turns(self.tokenizer, messages, self.gpt.config.block_size, max_new_tokens).ids
         ids = ids or self.tokenizer.start_ids()
@@ -160,3 +158,16 @@ class LanguageModel:
         with suppress(GeneratorExit):  # the reader has had enough
             yield from decoder.continue_(prompts, count, sampling, seed, reuse_cache)
         self._idle_decoder = decoder
+
+
+def _sampling(temperature: float, top_k: int | None, top_p: float | None, beams: int) -> Sampling:
+    """As in nanoGPT and transformers, None turns a filter off."""
+    return Sampling(temperature, top_k or 0, 1.0 if top_p is None else top_p, beams)
+
+
+def _check_job(max_new_tokens: int, sampling: Sampling, seed: int | None) -> None:
+    check_count("max_new_tokens", max_new_tokens, 0)
+    if not isinstance(sampling, Sampling):
+        raise UserError(f"sampling must be like Sampling(temperature=0.8, top_k=40), not {sampling!r}.")
+    if not isinstance(seed, int | np.integer | None):
+        raise UserError(f"seed must be a whole number, not {seed!r}.")

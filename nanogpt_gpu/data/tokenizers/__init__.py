@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
@@ -36,6 +37,8 @@ class Tokenizer(ABC):
     def to_json(self) -> dict[str, Any]: ...
 
     def encode(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise UserError(f"encode takes one string, not a {type(text).__name__}.")
         return list(self.encode_array(text).tolist())
 
     def encode_texts(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -120,7 +123,10 @@ class Tokenizer(ABC):
             )
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
-        ids = ids.tolist() if isinstance(ids, np.ndarray) else list(map(int, ids))
+        try:
+            ids = list(map(operator.index, ids.tolist() if isinstance(ids, np.ndarray) else ids))
+        except TypeError:
+            raise UserError("Token ids must be one sequence of whole numbers. Of a batch, give one row.") from None
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise UserError(f"Token ids run from 0 to {self.vocab_size - 1}, not from {min(ids)} to {max(ids)}.")
         return ids

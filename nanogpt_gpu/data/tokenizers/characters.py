@@ -60,9 +60,13 @@ class CharTokenizer(Tokenizer):
         return character if character in self._known else unicodedata.normalize("NFD", character)
 
     def decode(self, ids: Iterable[int]) -> str:
-        if isinstance(ids, np.ndarray) and ids.size and 0 <= ids.min() <= ids.max() < len(self.characters):
+        if isinstance(ids, np.ndarray) and _is_row_below(ids, len(self.characters)):
             return self._codes[ids].tobytes().decode("utf-32-le", "surrogatepass")
         return "".join([self._spellings[i] for i in self._checked(ids)])
+
+
+def _is_row_below(ids: np.ndarray, limit: int) -> bool:
+    return bool(ids.ndim == 1 and ids.dtype.kind in "iu" and ids.size and 0 <= ids.min() <= ids.max() < limit)
 
 
 def code_points(text: str) -> np.ndarray:
