@@ -339,6 +339,32 @@ def test_conversations_in_their_usual_forms(record):
     assert contents("a.jsonl", lines([record] * 2)) == [pair("Add\n\n2+2", "4")] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("columns.json", json.dumps({"id": [1, 2], "Prompt": ["a", "c"], "Response": ["b", "it's"]})),
+        ("columns.json", json.dumps({"messages": [pair("a", "b"), pair("c", "it's")]})),
+        ("pandas.csv", table([["", "messages"], [0, pair("a", "b")], [1, pair("c", "it's")]])),
+        ("asked.jsonl", lines({"prompt": pair(p, r)[:1], "completion": r} for p, r in [("a", "b"), ("c", "it's")])),
+        ("chosen.jsonl", lines({"prompt": p, "response": pair(p, r)} for p, r in [("a", "b"), ("c", "it's")])),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_conversations_as_data_libraries_save_them(name, content):
+    assert contents(name, content) == [pair("a", "b"), pair("c", "it's")]
+
+
+def test_a_system_field_is_the_first_message():
+    whole = [{"role": "system", "content": "s"}, *pair("a", "b")]
+    assert contents("a.csv", "System,prompt,response\ns,a,b\n,a,c\n") == [whole, pair("a", "c")]
+    assert contents("a.jsonl", lines({"system": "s", "messages": turns} for turns in (whole, whole[1:]))) == [whole] * 2
+    assert contents("a.csv", "system,response\na,b\n", field="system,response") == [pair("a", "b")]
+
+
+def test_markup_that_is_read_as_text_is_mentioned():
+    assert read([write("a.rtf", r"{\rtf1 text}")]).notes == ["Took the markup for text too: a.rtf."]
+
+
 def test_records_that_cannot_be_used_are_counted():
     bad = [pair("a", " "), pair("a", "\ud83d"), [*pair("a", "b"), {"role": "tool", "content": "c"}]]
     source = read([write("a.jsonl", lines({"messages": messages} for messages in [pair("a", "b"), *bad]))])
@@ -417,6 +443,8 @@ def test_a_prepared_folder_keeps_its_ids_and_its_split():
     assert tokenize_all(read(["data/val.bin"]), other).ids.tolist() == other.encode("bbé")
     alone = tokenize(read(["data/train.bin"]), None, source.tokenizer)
     assert (len(alone.training), alone.held_out.ids.tolist()) == (27, [2, 1, 0])
+    with pytest.raises(ng.UserError, match=r"Name its val\.bin"):
+        tokenize(source, source, source.tokenizer)
 
 
 def test_a_bad_prepared_folder_is_refused_and_its_pickle_is_not_run():

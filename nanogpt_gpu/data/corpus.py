@@ -62,6 +62,8 @@ def tokenize(
         raise UserError("--vocab-size is for `--tokenizer bpe`: any other tokenizer has its own size. Leave it out.")
     if (vocab_size or 0) > LARGEST_VOCAB_SIZE:
         raise UserError(f"--vocab-size must be at most {LARGEST_VOCAB_SIZE:,}, not {vocab_size:,}.")
+    if held_out and len(held_out.prepared) > 1:
+        raise UserError(f"--val-data {held_out.name} would hold out its train.bin too. Name its val.bin.")
     if source.prepared:
         if isinstance(tokenizer, Tokenizer) and same_vocabulary(tokenizer, source.prepared[0].tokenizer):
             return _prepared(source, held_out, tokenizer)

@@ -1,5 +1,6 @@
 """Which text is trained on and which is held out. The split depends on nothing but the text."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -67,13 +68,12 @@ def split(source: Source) -> tuple[Part, Part]:
     weights = np.where(is_large, 0, lengths[order])
     np.add.at(weights, originals, weights[copies])  # a copy goes where its original goes
     weights[copies] = 0
-    small = np.flatnonzero(weights)
-    totals = np.concatenate([[0], weights[small].cumsum()])
-    kept = int(np.abs(totals - totals[-1] * (1 - HELD_OUT_SHARE)).argmin())
-    if not cuts:
-        kept = max(1, min(kept, len(small) - 1))
-    is_held_out = np.zeros(len(order), bool)
-    is_held_out[small[kept:]] = True
+    totals = weights.cumsum(out=weights)
+    kept = _nearest_count(totals, totals[-1] * (1 - HELD_OUT_SHARE))
+    if not cuts:  # each part needs a document
+        kept = max(1, min(kept, int(totals.searchsorted(totals[-1]))))
+    is_held_out = ~is_large
+    is_held_out[:kept] = False
     is_held_out[copies] = is_held_out[originals]
     return (
         Part(source, order[~is_held_out], {large: (0, cut) for large, cut in cuts.items()}),
@@ -95,6 +95,12 @@ def training_length(length: int) -> int:
 def _shuffled(source: Source) -> np.ndarray:
     # Unlike those of its newer generators, NumPy promises this one's numbers for ever.
     return np.random.RandomState(0).permutation(source.documents)
+
+
+def _nearest_count(totals: np.ndarray, wanted: float) -> int:
+    """How many items come nearest to `wanted`, given their running totals."""
+    place = int(totals.searchsorted(math.ceil(wanted)))
+    return place + int(totals[place] - wanted < wanted - (totals[place - 1] if place else 0))
 
 
 def _copies(source: Source, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

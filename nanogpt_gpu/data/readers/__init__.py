@@ -239,6 +239,8 @@ class _Reading:
             case ".docx":
                 self._text(extras.docx_text(file))
             case _:
+                if file.suffix in folders.MARKUP | {".html", ".htm"}:
+                    note("Took the markup for text too")
                 with text_of(file) as text:
                     self._text(text.chunks())
 

@@ -1,5 +1,6 @@
 """Which fields of a record hold its text, and the text or the conversation that they make."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,9 @@ USUAL_FIELDS: list[Fields] = [  # the first that a file has is taken
     ("query", "response"), ("user", "assistant"), ("content",), ("body",),
 ]  # fmt: skip
 OTHER_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
+SYSTEM_FIELDS = ("system", "system_prompt")
+SPELT_MESSAGES = re.compile(r"""\[\s*\{\s*(["'])(role|content|from)\1""")
+TOO_LONG = f"with a conversation of more than {limits.CONVERSATION:,} characters"
 LONGEST_NAME = 200
 # Mean lengths: a field of prose has more characters than the first, and an id, label or title fewer than the second.
 PROSE_LENGTH, LABEL_LENGTH = 20, 40
@@ -38,7 +42,7 @@ def flattened(record: Record, prefix: str = "") -> dict[str, Any]:
     """By names in lower case, with those of nested fields as in `meta.title`."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
-        name = prefix + key.strip().casefold()
+        name = prefix + str(key).strip().casefold()
         if isinstance(value, dict) and len(name) < LONGEST_NAME:
             flat |= flattened(value, f"{name}.")
         else:
@@ -80,21 +84,11 @@ def choose_fields(name: str, sample: Sequence[Record], field: str | None) -> Fie
 
 def document_of(record: Record, fields: Fields) -> str | Messages:
     flat = flattened(record)
-    *prompts, last = (flat.get(name) for name in fields)
-    if prompts:
-        if is_conversation(prompts[0]) and is_conversation(last):
-            return _messages([*prompts[0], *last])
-        prompt = "\n\n".join(text for text in map(_text, prompts) if text.strip())
-        if not prompt:
-            raise UnusableError("with no prompt")
-        return _messages([{"role": "user", "content": prompt}, {"role": "assistant", "content": last}])
-    if isinstance(last, str) and re.match(r'\[\s*\{\s*"(role|content|from)"', last):  # messages in a table's cell
-        try:
-            last = json.loads(last)
-        except (ValueError, RecursionError):
-            raise UnusableError("whose messages are not valid JSON") from None
-    if is_conversation(last):
-        return _messages(last)
+    *prompts, last = (_parsed(flat.get(name)) for name in fields)
+    if prompts or is_conversation(last):
+        turns = _turns(prompts, last) if prompts else last
+        system = next((flat[name] for name in SYSTEM_FIELDS if flat.get(name) and name not in fields), None)
+        return _messages(turns, _text(system))
     if not (text := _text(last)).strip():
         raise UnusableError(f"with no text in {fields[0]!r}")
     return text
@@ -102,21 +96,49 @@ def document_of(record: Record, fields: Fields) -> str | Messages:
 
 def is_conversation(value: Any) -> TypeGuard[list[Any]]:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(key.strip().casefold() in ("role", "from") for key in first)
+    return isinstance(first, dict) and any(str(key).strip().casefold() in ("role", "from") for key in first)
 
 
-def _messages(turns: list[Any]) -> Messages:
+def _parsed(value: Any) -> Any:
+    """A table's cell holds messages as JSON or, from pandas, as Python prints them."""
+    if not isinstance(value, str) or not (start := SPELT_MESSAGES.match(value)):
+        return value
+    if len(value) > limits.CONVERSATION:
+        raise UnusableError(TOO_LONG)
+    try:
+        return json.loads(value) if start[1] == '"' else ast.literal_eval(value)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise UnusableError("whose messages are not valid JSON") from None
+
+
+def _turns(prompts: list[Any], response: Any) -> list[Any]:
+    answer = response if is_conversation(response) else [{"role": "assistant", "content": response}]
+    if is_conversation(prompts[0]):
+        return [*prompts[0], *answer]
+    if not (prompt := "\n\n".join(text for text in map(_text, prompts) if text.strip())):
+        raise UnusableError("with no prompt")
+    # Preference data repeats the prompt at the start of its messages.
+    return [{"role": "user", "content": prompt}, *answer] if _role(flattened(answer[0])) == "assistant" else answer
+
+
+def _role(turn: Record) -> str:
+    role = str(turn.get("role", turn.get("from"))).strip().casefold()
+    return OTHER_ROLES.get(role, role)
+
+
+def _messages(turns: list[Any], system: str) -> Messages:
     messages = []
     for turn in turns:
         flat = flattened(turn) if isinstance(turn, dict) else {}
-        role = str(flat.get("role", flat.get("from"))).strip().casefold()
-        if (role := OTHER_ROLES.get(role, role)) not in ROLES:
+        if (role := _role(flat)) not in ROLES:
             raise UnusableError("with a role that is not system, user or assistant")
         messages.append({"role": role, "content": _text(flat.get("content", flat.get("value")))})
     if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
         raise UnusableError("with no answer")
+    if system.strip() and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
     if sum(len(message["content"]) for message in messages) > limits.CONVERSATION:
-        raise UnusableError(f"with a conversation of more than {limits.CONVERSATION:,} characters")
+        raise UnusableError(TOO_LONG)
     return messages
 
 

@@ -79,7 +79,8 @@ class Text:
         if "\0" in text:
             raise self._binary_error(
                 f"{self.name} holds NUL bytes, the first {self._place(text, chr(0))}, so it is not {self.encoding} "
-                "text. If it is UTF-16, pass `--encoding utf-16-le`. If it is another program's file, save it as text."
+                "text. If it is another program's file, save it as text, CSV or DOCX. "
+                "If it is UTF-16, pass `--encoding utf-16-le`."
             )
         if UNDECODED in text:
             raise UserError(

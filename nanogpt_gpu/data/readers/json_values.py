@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanogpt_gpu.data.readers import limits
-from nanogpt_gpu.data.readers.fields import is_conversation, named_fields
+from nanogpt_gpu.data.readers.fields import flattened, is_conversation, named_fields
 from nanogpt_gpu.data.readers.files import CHUNK, File, Text, text_of
 from nanogpt_gpu.errors import UserError
 
@@ -34,9 +34,15 @@ def json_records(file: File, field: str | None) -> Iterator[dict[str, Any]]:
 
 
 def _unwrapped(value: Any, field: str | None) -> Any:
-    """The records of a file like {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict) or named_fields(value, field):
+    """The records of a file like {"version": 1, "data": [...]}, or of one that holds a list for each field."""
+    if not isinstance(value, dict):
         return value
+    if fields := named_fields(value, field):
+        columns = [flattened(value)[name] for name in fields]
+        are_lists = all(isinstance(column, list) and not is_conversation(column) for column in columns)
+        if not are_lists or len(set(map(len, columns))) > 1:
+            return value
+        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
     lists = [item for item in value.values() if item and isinstance(item, list) and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 else value
 
