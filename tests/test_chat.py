@@ -1,7 +1,15 @@
 """`LanguageModel.chat`, and fitting a conversation into the context."""
 
 import pytest
-from text_models import CHATTING, answering, greedy_by_full_passes, random_language_model, watch_passes
+from text_models import (
+    CHATTING,
+    answering,
+    byte_tokenizer,
+    greedy_by_full_passes,
+    random_language_model,
+    scripted,
+    watch_passes,
+)
 
 import nanogpt_gpu as ng
 from nanogpt_gpu.generation import Sampling
@@ -18,6 +26,12 @@ def test_an_answer_ends_with_its_turn_or_at_the_length(device):
     model = answering("Yes.")
     assert model.chat("Well?") == model.chat(conversation("Well?", "No.", "Sure?"), beams=2) == "Yes."
     assert model.chat("Well?", max_new_tokens=2) == "Ye"
+
+
+def test_the_space_after_a_plain_formats_colon_is_no_part_of_the_answer(cpu):
+    tokenizer = byte_tokenizer().with_template(byte_tokenizer().plain_template)
+    model = scripted(tokenizer, [*tokenizer.encode(": Yes."), tokenizer.eos])
+    assert model.chat("Well?") == model.chat("Well?", beams=2) == "Yes."
 
 
 def test_an_answer_continues_the_whole_conversation(cpu):

@@ -94,6 +94,12 @@ def test_a_prompt_longer_than_the_context_is_cut_to_its_end_with_a_note(model, c
     assert re.search("18 tokens.*last 12", err)
 
 
+def test_a_prompt_comes_from_a_file_as_in_nanogpt(model, command, refusal):
+    Path("prompt.txt").write_bytes("1+1=2\r\n2+2=".encode("utf-8-sig"))
+    assert command("sample", "--start=FILE:prompt.txt", "--max-new-tokens=0") == ("1+1=2\n2+2=\n", "")
+    assert "Cannot read the prompt from other.txt" in refusal("sample", "--start=FILE:other.txt")
+
+
 def test_no_new_tokens_give_only_the_prompt(model, command):
     assert command("sample", "--start=1+1=", "--max-new-tokens=0") == ("1+1=\n", "")
 

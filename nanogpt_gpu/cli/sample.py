@@ -1,8 +1,11 @@
 from dataclasses import dataclass
 
 from nanogpt_gpu.cli.generating import GenerationOptions, note_if_cut, prepare, show
+from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.paths import user_path
 
 SEPARATOR = "-" * 15
+FROM_FILE = "FILE:"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,7 +13,7 @@ class Options(GenerationOptions):
     """Stream a prompt and its continuation."""
 
     start: str = ""
-    """The prompt."""
+    """The prompt, or FILE:prompt.txt to read it."""
     num_samples: int = 1
     """Samples, which are drawn as one batch. With --beams, the best so many."""
     max_documents: int | None = None
@@ -18,8 +21,8 @@ class Options(GenerationOptions):
 
 
 def run(options: Options) -> None:
+    start, count = _prompt(options.start), options.num_samples
     model, sampling = prepare(options)
-    start, count = options.start, options.num_samples
     stream = model.stream(
         start, options.max_new_tokens, sampling, options.seed, count, max_documents=options.max_documents
     )
@@ -35,3 +38,13 @@ def run(options: Options) -> None:
         show("\n")
     for pieces in others:
         show(f"{SEPARATOR}\n{start}{''.join(pieces)}\n")
+
+
+def _prompt(start: str) -> str:
+    if not start.startswith(FROM_FILE):
+        return start
+    path = user_path(start.removeprefix(FROM_FILE), "--start's file")
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read the prompt from {path} ({error}). Name a file of UTF-8 text.") from None

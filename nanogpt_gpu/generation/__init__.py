@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nanogpt_gpu.data.tokenizers import Tokenizer
+from nanogpt_gpu.data.tokenizers.chat import PLAIN_TEMPLATE
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation.beams import beam_search
 from nanogpt_gpu.generation.context import Context
@@ -117,7 +118,8 @@ class LanguageModel:
         ids = fit_turns(self.tokenizer, messages, self.gpt.config.block_size, max_new_tokens).ids
         ids = ids or self.tokenizer.start_ids()
         pieces = self._pieces(ids, [Transcript(self.tokenizer)], max_new_tokens, sampling, seed, reuse_cache)
-        return (texts[0] for texts in pieces)
+        answer = (texts[0] for texts in pieces)
+        return _after_the_space(answer) if (self.tokenizer.chat_template or "").endswith(PLAIN_TEMPLATE) else answer
 
     def _pieces(
         self,
@@ -158,6 +160,14 @@ class LanguageModel:
         with suppress(GeneratorExit):  # the reader has had enough
             yield from decoder.continue_(prompts, count, sampling, seed, reuse_cache)
         self._idle_decoder = decoder
+
+
+def _after_the_space(pieces: Iterator[str]) -> Iterator[str]:
+    """The model writes the space after `Assistant:`, which belongs to the format and not to the answer."""
+    for piece in pieces:
+        yield piece.removeprefix(" ")
+        if piece:
+            yield from pieces
 
 
 def _sampling(temperature: float, top_k: int | None, top_p: float | None, beams: int) -> Sampling:

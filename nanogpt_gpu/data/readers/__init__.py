@@ -4,7 +4,7 @@ import glob
 import hashlib
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from nanogpt_gpu.data.readers import archives, extras, folders, limits
 from nanogpt_gpu.data.readers.fields import Fields, Record, UnusableError, choose_fields, document_of
 from nanogpt_gpu.data.readers.files import File, NoTextError, check_encoding, suffix_of, text_of
 from nanogpt_gpu.data.readers.json_values import json_records
+from nanogpt_gpu.data.readers.notes import MOST_SHOWN, Notes
 from nanogpt_gpu.data.readers.prepared import prepared_files, read_prepared
 from nanogpt_gpu.data.readers.tables import table_records
 from nanogpt_gpu.data.source import Source
@@ -28,7 +29,6 @@ from nanogpt_gpu.paths import user_path
 STANDARD_INPUT, NO_TEXT = "standard input", "no text that can be read"
 SAMPLE_RECORDS, SAMPLE_CHARACTERS = 100, 1 << 22  # from which a file's fields are chosen
 STARTS_AS_JSON = re.compile(r'(\[\s*)?\{\s*"')
-MOST_SHOWN = 5  # of the names in a note, and of the notes on files that could not be read
 
 
 def read(paths: Sequence[str | Path], *, field: str | None = None, encoding: str | None = None) -> Source:
@@ -73,10 +73,7 @@ class _Reading:
         self.bar = progress_bar("Reading", None, "bytes")
         self.has_records, self.files_with_text = False, 0
         self.originals: dict[bytes, str] = {}  # the name of the first file with each text
-        # For the notes. The names are a dict's keys, to keep each once and in order.
-        self.taken: dict[str, dict[str, None]] = defaultdict(dict)
-        self.skipped: dict[str, dict[str, None]] = defaultdict(dict)
-        self.unread: list[str] = []
+        self.notes = Notes()
 
     def path(self, path: Path | None, is_alone: bool) -> None:
         if path is None:
@@ -91,41 +88,33 @@ class _Reading:
                 raise UserError(f"{path} is prepared by nanoGPT, and cannot be mixed with other data. Name it alone.")
             read_prepared(self.source, files)
         elif path.is_dir():
-            self._found(str(path), self._on_disk(folders.files_under(path, self._skip)))
+            self._found(str(path), self._on_disk(folders.files_under(path, self.notes.skip)))
         elif not is_alone and path.name.startswith(folders.WORD_IS_EDITING):  # a shell has expanded *.docx
-            self._skip("made by tools", str(path))
+            self.notes.skip("made by tools", str(path))
         elif path.exists():
             with self._opened(path) as file:
                 self._file(file)
         elif glob.has_magic(str(path)):
-            self._found(str(path), self._on_disk(folders.matches(path, self._skip)))
+            self._found(str(path), self._on_disk(folders.matches(path, self.notes.skip)))
         else:
             raise UserError(f"{path} does not exist. Check the path.")
 
     def finish(self) -> None:
-        source = self.source
-        notes = [f"{what}: {listed(names, MOST_SHOWN)}." for what, names in self.taken.items()]
-        notes += [f"Skipped ({why}): {listed(names, MOST_SHOWN)}." for why, names in self.skipped.items()]
-        notes += [f"Skipped a file. {message}" for message in self.unread[:MOST_SHOWN]]
-        if len(self.unread) > MOST_SHOWN:
-            notes.append(f"Skipped {counted(len(self.unread) - MOST_SHOWN, 'more file')} that could not be read.")
+        source, notes = self.source, self.notes.lines()
         if self.field is not None and not self.has_records:
-            if lacking := [message for message in self.unread if "--field" in message]:  # it is mistyped, then
+            if lacking := [message for message in self.notes.unread if "--field" in message]:  # it is mistyped, then
                 raise UserError(lacking[0])
             notes.append(f"--field does not apply to {source.name}, which has no records.")
         source.notes += map(printable, notes)
         if not source.documents and not source.prepared:
             raise UserError(" ".join([f"{source.name} is empty: there is no text in it.", *source.notes]))
 
-    def _skip(self, reason: str, name: str) -> None:
-        self.skipped[reason][name] = None
-
     def _on_disk(self, paths: Iterable[Path]) -> Iterator[_Found]:
         for path in paths:
             if path.is_file():
                 yield _Found(str(path), path.stat().st_size, self._opened(path))
             else:
-                self._skip(NO_TEXT, str(path))
+                self.notes.skip(NO_TEXT, str(path))
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[File]:
@@ -167,15 +156,15 @@ class _Reading:
                 raise
             except NoTextError as error:
                 no_text.append(error)
-                self._skip(NO_TEXT, found.name)
+                self.notes.skip(NO_TEXT, found.name)
             except UserError as error:
                 failed.append((found.size, error))
-                self.unread.append(str(error))
+                self.notes.unread.append(str(error))
             else:
                 if self.files_with_text > before:
                     read.append(found.size)
                 else:
-                    self._skip("empty", found.name)
+                    self.notes.skip("empty", found.name)
         lost = sum(size for size, _ in failed)
         if failed and (lost > 10 * sum(read) or (lost > sum(read) and len(failed) > len(read)) or not read):
             others = f" {counted(len(failed) - 1, 'more file')} of {name} could not be read." * (len(failed) > 1)
@@ -191,7 +180,7 @@ class _Reading:
             with self._adding(), archives.open_zip(file) as archive:
                 found = (
                     _Found(f"{file.name}/{each.filename}", each.file_size, archives.unzipped(file, archive, each))
-                    for each in archives.members_of(file, archive, self._skip)
+                    for each in archives.members_of(file, archive, self.notes.skip)
                 )
                 self._found(file.name, found)
         else:
@@ -221,10 +210,10 @@ class _Reading:
                         raise _CopyError(self.originals[text])
                     self.originals[text] = file.name
         except _CopyError as original:
-            self._skip("copies", f"{file.name} of {original}")
+            self.notes.skip("copies", f"{file.name} of {original}")
         else:
             for what in notes:  # only now is the file known to be good
-                self.taken[what][file.name] = None
+                self.notes.add(what, file.name)
 
     def _documents(self, file: File, note: Callable[[str], None]) -> None:
         match file.suffix:
