@@ -175,3 +175,13 @@ def test_a_save_clears_away_what_a_killed_one_left(tmp_path):
 def test_a_folder_with_no_model_is_explained(tmp_path):
     with pytest.raises(ng.UserError, match="holds no model"):
         ng.load(tmp_path)
+
+
+def test_a_save_waits_for_a_reader_that_holds_the_file_as_on_windows(tmp_path, monkeypatch):
+    def refused_once(*_):
+        monkeypatch.undo()
+        raise PermissionError
+
+    monkeypatch.setattr("pathlib.Path.replace", refused_once)
+    write_tensors(tmp_path / "a.safetensors", {"step": 1}, {})
+    assert read_header(tmp_path / "a.safetensors") == {"step": 1}

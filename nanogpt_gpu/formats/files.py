@@ -4,8 +4,9 @@ import glob
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,6 +19,7 @@ from nanogpt_gpu.data.wording import printable
 from nanogpt_gpu.errors import UserError
 
 LARGEST_JSON = 2**26  # bytes. A tokenizer with 250,000 tokens has half of this
+RENAME_PAUSES = (0.05, 0.2, 1, 4)  # seconds
 
 
 class Damaged(ValueError):
@@ -107,4 +109,14 @@ def _draft_of(path: Path) -> Iterator[Path]:
         for written in draft.iterdir() if draft.is_dir() else [draft]:
             with written.open("r+b") as file:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        _rename(draft, path)
+
+
+def _rename(draft: Path, path: Path) -> None:
+    """Windows refuses while either is open elsewhere, as in `sample` or a virus scanner."""
+    for pause in RENAME_PAUSES:
+        with suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(pause)
+    draft.replace(path)
