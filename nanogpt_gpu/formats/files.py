@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -103,13 +102,16 @@ def _draft_prefix(path: Path) -> str:
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     # Beside `path`, since only a rename within one file system is atomic.
-    with TemporaryDirectory(prefix=_draft_prefix(path), dir=path.parent) as folder:
-        draft = Path(folder) / path.name
+    draft = path.with_name(_draft_prefix(path) + os.urandom(4).hex()) / path.name
+    draft.parent.mkdir()  # on Windows, what is made in a folder from `tempfile` stays private to this user
+    try:
         yield draft
         for written in draft.iterdir() if draft.is_dir() else [draft]:
             with written.open("r+b") as file:
                 os.fsync(file.fileno())
         _rename(draft, path)
+    finally:
+        shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def _rename(draft: Path, path: Path) -> None:
