@@ -1,6 +1,7 @@
 """The command line. Each command is a module with an `Options` dataclass and a `run` function,
 which may return the exit status."""
 
+import errno
 import io
 import os
 import sys
@@ -45,13 +46,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = tyro.cli(command.Options, prog=f"nanogpt-gpu {name}", args=rest, config=style)
         status: int = command.run(options) or 0
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (UserError, OSError, MemoryError) as error:
+        if _is_closed_pipe(error):  # the reader, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         return 130
     return status
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if isinstance(error, OSError) and os.name == "nt" and (error.errno, error.filename) == (errno.EINVAL, None):
+        return not sys.stdout.isatty()
+    return isinstance(error, BrokenPipeError)
