@@ -522,7 +522,7 @@ def test_an_archive_that_expands_too_far_is_refused_before_it_is_unpacked(monkey
     write("a.zip", zipped({"a.txt": bomb})), write("a.docx", zipped({"word/document.xml": bomb}))
     write("many.zip", zipped({f"{n}.zip": small for n in range(99)}))
     # Only the start of this one can be unpacked, so the refusal comes before its end is reached.
-    write("a.gz", gzip.compress(bomb) + np.random.default_rng(0).bytes(100_000))
+    write("a.gz", gzip.compress(4 * bomb) + np.random.default_rng(0).bytes(300_000))
     for name in "a.zip", "a.docx", "a.gz", "many.zip", "a.parquet":
         assert "unpacks to more than 100 times its size" in refusal(name)
     assert "deflate" in refusal("a.zip", zipped({"a.txt": "a"}, zipfile.ZIP_BZIP2))

@@ -178,7 +178,7 @@ class TestFineTuning:
     )
     def test_what_the_model_fixes_is_refused(self, flags, message, base, refused, capsys):
         capsys.readouterr()
-        assert message in refused(f"train text.txt --init-from {base.out_dir} {flags}")
+        assert message in refused(f"train text.txt --init-from '{base.out_dir}' {flags}")
 
     def test_a_new_model_can_take_its_tokenizer(self, base):
         Path("~$less.txt").write_text("a bed\n" * 50)  # named as Word names its lock files
