@@ -412,11 +412,14 @@ def test_pdf_gives_its_pages_and_a_scan_is_named():
     assert "OCR" in refusal("scan.pdf")
 
 
-@pytest.mark.parametrize(("extra", "module"), [("pdf", "pypdf"), ("docx", "docx"), ("parquet", "pyarrow.parquet")])
-def test_a_missing_extra_names_its_install_command(extra, module, monkeypatch):
+@pytest.mark.parametrize(
+    ("extra", "module", "package"),
+    [("pdf", "pypdf", "pypdf"), ("docx", "docx", "python-docx"), ("parquet", "pyarrow.parquet", "pyarrow")],
+)
+def test_a_missing_extra_names_its_install_command(extra, module, package, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     write(f"folder/a.{extra}", zipped({}))
-    assert f'pip install "nanogpt-gpu[{extra}]"' in refusal("folder")
+    assert f"`pip install {package}`" in refusal("folder")
 
 
 # nanoGPT's folders

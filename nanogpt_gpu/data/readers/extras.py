@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 128
 
 def pdf_text(file: File) -> Iterator[str]:
     has_text = False
-    with _library(file, "pdf", "pypdf"):
+    with _library(file, "pypdf"):
         from pypdf import PdfReader
 
         # Without a handler, its remarks on each flaw that it mends would go to the console.
@@ -36,7 +36,7 @@ def pdf_text(file: File) -> Iterator[str]:
 def docx_text(file: File) -> Iterator[str]:
     """The paragraphs of the body, tables and text boxes, a line each, with tracked changes accepted."""
     open_zip(file).close()
-    with _library(file, "docx", "python-docx"):
+    with _library(file, "python-docx"):
         from docx import Document
 
         for paragraph in Document(file.stream).element.body.xpath(".//w:p[not(ancestor::*[local-name()='Fallback'])]"):
@@ -45,7 +45,7 @@ def docx_text(file: File) -> Iterator[str]:
 
 
 def parquet_records(file: File) -> Iterator[dict[str, Any]]:
-    with _library(file, "parquet", "pyarrow"):
+    with _library(file, "pyarrow"):
         from pyarrow.parquet import ParquetFile
 
         table = ParquetFile(file.stream)
@@ -60,11 +60,11 @@ def parquet_records(file: File) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def _library(file: File, extra: str, package: str) -> Iterator[None]:
+def _library(file: File, package: str) -> Iterator[None]:
     try:
         yield
     except ImportError:
-        raise UserError(f'Reading {file.name} needs {package}: `pip install "nanogpt-gpu[{extra}]"`.') from None
+        raise UserError(f"Reading {file.name} needs a library: `pip install {package}`.") from None
     except UserError:
         raise
     except Exception as error:  # on a damaged file these libraries raise anything
