@@ -103,6 +103,14 @@ def test_a_run_that_has_not_been_evaluated_gives_its_latest_weights(tmp_path):
         assert read(tmp_path).config.n_layer == n_layer
 
 
+def test_a_checkpoint_of_nanogpt_is_refused_as_a_pickle_but_not_a_model_of_that_name(tmp_path):
+    (tmp_path / "ckpt.pt").write_bytes(b"PK\3\4")
+    for path in tmp_path, tmp_path / "ckpt.pt":
+        with pytest.raises(ng.UserError, match=r"ckpt\.pt .* pickle.* not read"):
+            read(path)
+    assert read(ng.save(on_cpu(stored_model(n_layer=2)), tmp_path / "ours.pt")).config.n_layer == 2
+
+
 def test_a_path_that_ends_in_a_slash_is_a_folder(tmp_path):
     assert ng.save(on_cpu(stored_model()), f"{tmp_path}/new/") == tmp_path / "new" / "model.safetensors"
 

@@ -472,7 +472,7 @@ def test_gpt2s_tokenizer_out_of_reach_gets_a_message(monkeypatch):
 
 @pytest.mark.peers
 def test_without_a_vocabulary_the_ids_are_gpt2s():
-    source = read([prepare([15496, 995, 50256, 15496, 50256], [15496, 995])])
+    source = read([prepare([15496, 995, 50256, 15496, 50256], [995, 15496])])
     assert source.tokenizer.decode(source.prepared[0].ids) == "Hello world<|endoftext|>Hello<|endoftext|>"
     corpus = tokenize(source, None, "char")
     assert sorted(corpus.tokenizer.decode(corpus.training.ids).split("<|endoftext|>")) == [

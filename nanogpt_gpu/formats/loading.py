@@ -16,6 +16,7 @@ from nanogpt_gpu.runtime.devices import open_device, packs_f16
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 FILE_ENDINGS = (".safetensors", ".zip", ".json", ".bin", ".pt", ".txt")
+PICKLES, NANOGPT_CHECKPOINT = (".pt", ".pth", ".ckpt", ".bin", ".pkl"), "ckpt.pt"
 KINDS = (
     "MODEL is a run's folder, a model file, a genai zip, a Hugging Face folder, "
     "or a hub name with its owner, such as openai-community/gpt2."
@@ -42,6 +43,8 @@ def load(
 def read(model: str | Path | None) -> Stored:
     path = newest_run() if model is None else user_path(model, "MODEL")
     if path.is_file():
+        if path.suffix.lower() in PICKLES and not is_model_file(path):
+            raise _pickle_refused(path)
         return genai.read_zip(path) if _is_zip(path) else read_model(path)[0]
     if (path / genai.TOKENIZER).is_file():
         return genai.read_unpacked(path)
@@ -50,6 +53,8 @@ def read(model: str | Path | None) -> Stored:
     for name in MODEL_FILE, STATE_FILE:  # a run has no best model before its first evaluation
         if (path / name).is_file():
             return read_model(path / name)[0]
+    if (path / NANOGPT_CHECKPOINT).is_file():
+        raise _pickle_refused(path / NANOGPT_CHECKPOINT)
     if path.is_dir():
         raise UserError(f"{path} holds no model: it has neither {MODEL_FILE} nor {CONFIG}. {KINDS}")
     if isinstance(model, str) and _is_hub_name(model):
@@ -67,6 +72,10 @@ def newest_run() -> Path:
 def note_on_choice(model: str | None) -> list[str]:
     """Which run a MODEL that was left out stands for, if there are several."""
     return [f"The newest model is {newest_run()}."] if model is None and len(list(RUNS.glob("*/"))) > 1 else []
+
+
+def _pickle_refused(path: Path) -> UserError:
+    return UserError(f"{path} is named like a pickle, such as PyTorch's, which can run code and is not read. {KINDS}")
 
 
 def _is_zip(path: Path) -> bool:
