@@ -7,6 +7,14 @@ from nanogpt_gpu.ops.elementwise_op import Elementwise
 from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.tensors import I32, Operand, Tensor
 
+
+def _raised(a: np.ndarray, b: np.ndarray | float) -> np.ndarray:
+    """NumPy's power is a hundred times slower on a negative base, so a whole power takes the sign apart."""
+    if isinstance(b, np.ndarray) or b < 3 or b % 1:
+        return np.asarray(np.power(a, b))
+    return np.asarray(np.abs(a) ** (b - 1) * a if b % 2 else np.abs(a) ** b)
+
+
 add = Elementwise("add", Formula("a, b", "a + b", np.add), lambda dy: dy, lambda dy: dy, keeps_integers=True)
 subtract = Elementwise(
     "subtract", Formula("a, b", "a - b", np.subtract), lambda dy: dy, lambda dy: -dy, keeps_integers=True
@@ -33,8 +41,8 @@ divide = Elementwise(
 )
 _power = Elementwise(
     "power",
-    Formula("a, b", "signed_pow(a, b)", lambda a, b: np.power(a, b * 1.0)),
-    Formula("a, b, dy", "b * signed_pow(a, b - f32(b != 0)) * dy", lambda a, b, dy: b * np.power(a, b - (b != 0)) * dy),
+    Formula("a, b", "signed_pow(a, b)", lambda a, b: _raised(a, b * 1.0)),
+    Formula("a, b, dy", "b * signed_pow(a, b - f32(b != 0)) * dy", lambda a, b, dy: b * _raised(a, b - (b != 0)) * dy),
     Formula(
         "a, b, dy",
         "signed_pow(a, b) * log(a + f32(a == 0)) * dy",

@@ -17,8 +17,9 @@ def _gelu_backward(x: np.ndarray, dy: np.ndarray) -> np.ndarray:
     return np.asarray(dy * 0.5 * (1 + t + x * (1 - t * t) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x)))
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return np.asarray(1 / (1 + np.exp(-x)))
+def _silu_backward(x: np.ndarray, dy: np.ndarray) -> np.ndarray:
+    sigmoid = 1 / (1 + np.exp(-x))
+    return np.asarray(((1 - sigmoid) * x + 1) * sigmoid * dy)
 
 
 relu = Elementwise(
@@ -41,10 +42,8 @@ gelu = Elementwise(  # in its tanh form
 )
 silu = Elementwise(
     "silu",
-    Formula("x", "x * sigmoid(x)", lambda x: x * _sigmoid(x)),
-    Formula(
-        "x, dy", "sigmoid(x) * (1 + x * sigmoid(-x)) * dy", lambda x, dy: _sigmoid(x) * (1 + x * _sigmoid(-x)) * dy
-    ),
+    Formula("x", "x * sigmoid(x)", lambda x: x / (1 + np.exp(-x))),
+    Formula("x, dy", "sigmoid(x) * (1 + x * sigmoid(-x)) * dy", _silu_backward),
     keeps_zero=True,
 )
 tanh = Elementwise(
