@@ -209,6 +209,8 @@ PRODUCTS = [
     case("matmul whole tiles", ops.matmul, x(2, 64, 128), x(128, 128, scale=0.1)),
     case("matmul wide", ops.matmul, x(9, 1031), w(1031, 9)),
     case("matmul split", lambda a, b: _twice(b, lambda b: a @ b), x(2100, 9), w(9, 13)),
+    case("matmul split forwards", lambda a, b: a @ b, x(2, 5, 9001), w(9001, 13)),
+    case("matmul split backwards", lambda a, b: _twice(a, lambda a: a @ b), x(2, 5, 13), w(13, 9001)),
     case("matmul few rows", ops.matmul, x(3, 1100), w(1100, 65)),
     case("matmul batched", ops.matmul, x(2, 3, 19, 5), x(3, 5, 11)),
     case("matmul vectors", lambda a, b, c: (a @ b, c @ a, b @ b), x(2, 7, 5), x(5), x(7)),

@@ -26,9 +26,9 @@ def require_ids(op: str, name: str, ids: Tensor, limit: int, ignored: int | None
         raise UserError(f"{op}: {name} must be a tensor of integers.")
     values = ids.known_ids if isinstance(ids.device, Gpu) else ids.data
     if values is not None:
-        wrong = np.asarray(((values < 0) | (values >= limit)) & (values != ignored))
-        if wrong.any():
-            raise UserError(f"{op}: {name} hold {values[wrong].flat[0]}, outside the range 0 to {limit - 1}.")
+        wrong = values[values.view(np.uint32) >= limit]  # a negative id is a huge unsigned one
+        if wrong.size and (wrong := wrong[wrong != ignored]).size:
+            raise UserError(f"{op}: {name} hold {wrong[0]}, outside the range 0 to {limit - 1}.")
 
 
 def positive_axis(op: str, axis: int, ndim: int) -> int:

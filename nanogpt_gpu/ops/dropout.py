@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -90,6 +91,11 @@ def _counter(device: Device) -> Tensor:
     return _counters[device]
 
 
+@cache  # an upload on each call would cost a submit
+def _one_draw(device: Device) -> Tensor:
+    return tensor([0, 1], device=device)
+
+
 def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout | None:
     """What an op's `dropout` means for the batch `x`. A bare rate draws a new mask on each call, replayed or not."""
     rate = dropout.rate if isinstance(dropout, Dropout) else dropout or 0.0
@@ -103,7 +109,7 @@ def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout |
             raise UserError(f"{op}: a dropout seed is a tensor of the integers (seed, step) or (seed, step, first).")
         return replace(dropout, sequences=len(x) if x.ndim > 1 else 1)
     counter = _counter(CPU if in_float64.get() else x.device)
-    seed = counter + np.array([0, 1])
+    seed = counter + _one_draw(counter.device)
     counter.assign(seed)
     return Dropout(rate, seed)
 

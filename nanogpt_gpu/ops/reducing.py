@@ -47,7 +47,9 @@ def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction
     length = row_quads if along_rows else x.shape[axis]
     inner = 1 if along_rows else math.prod(x.shape[axis + 1 : -1]) * row_quads
     lanes = power_of_two(ceil_div(length, 4))
-    if not along_rows:  # neighbouring threads read neighbouring quads, for as long as there are enough
+    if along_rows:  # with many rows, a few lanes that each take more spend less on joining their sums
+        lanes = min(lanes, max(32, power_of_two(4 * BUSY_THREADS // outer)))
+    else:  # neighbouring threads read neighbouring quads, for as long as there are enough
         lanes = min(lanes, power_of_two(BUSY_THREADS // (outer * inner)), THREADS // min(8, power_of_two(inner)))
     lanes = min(lanes, THREADS)
     pieces = ceil_div(length, lanes * LONGEST_LOOP)

@@ -23,10 +23,20 @@ fn compute(group: u32, thread: u32) {
   let nothing = {{ "vec4f()" if how == "sum" else "vec4f(bitcast<f32>(0xff800000 * min(p.groups, 1)))" }};
   var value = nothing;
   if (result < p.results) {
-    for (var i = start + lane; i < min(start + piece_length, p.length); i += LANES) {
-      let next = load_x(base + i * p.inner);
-      value = combine(value, {{ "select(nothing, next, within(i, p.width))" if along_rows else "next" }});
+    let end = min(start + piece_length, p.length);
+    var i = start + lane;
+    // Several loads are in flight while there are enough, or each would wait for the one before.
+{% for loads in (8, 4, 1) %}
+    while (i + {{ loads - 1 }} * LANES < end) {
+{% for k in range(loads) %}
+      let next{{ k }} = load_x(base + (i + {{ k }} * LANES) * p.inner);
+{% endfor %}
+{% for k in range(loads) %}
+      value = combine(value, {{ ("select(nothing, next%d, within(i, p.width))" if along_rows else "next%d") % k }});
+      i += LANES;
+{% endfor %}
     }
+{% endfor %}
   }
   for (var gap = LANES / 2; gap > 0; gap /= 2) {
     if (lane >= gap && lane < 2 * gap) { partials[thread] = value; }

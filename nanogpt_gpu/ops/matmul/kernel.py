@@ -20,6 +20,7 @@ from nanogpt_gpu.tensors import Tensor, padded
 
 TILED = Program("ops/matmul/tiled.wgsl", access="octet", exceptions={"seed": "uniform"})
 VECTOR = Program("ops/matmul/vector.wgsl", access="octet", exceptions={"seed": "uniform"})
+LONG_INNER = 8  # an inner dimension this many times the others is shared, as a weight's gradient's is
 VECTOR_ROWS = 8  # up to here, a product only streams its weight, and a tile would be mostly empty
 
 # Three tensors (B, heads, T, D) stand for the matrix (B T, all heads D) that holds them side by side.
@@ -167,9 +168,9 @@ def matmul_wgsl(
         }
     else:
         unit = gpu.matrix_unit if first.packed_f16 else None
-        plain = how.transpose_a and isinstance(c, Tensor)
-        plain = plain and how == How(True, scales=(how.scales[0], 1.0), a_columns=how.a_columns)
         transposes = (how.transpose_a, how.transpose_b)
+        plain = (how.transpose_a or k >= LONG_INNER * max(m, n)) and isinstance(c, Tensor) and bias is None
+        plain = plain and how == How(*transposes, scales=(how.scales[0], 1.0), a_columns=how.a_columns)
         tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits)
         groups, pieces, whole, grid = _grid(batch, m, n, k, tiling, pieces)
         out = c if pieces == 1 else first.new((pieces, m, n), packed_f16=False)
