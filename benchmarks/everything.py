@@ -46,17 +46,23 @@ def main(options: Options) -> int:
         timing.clock = time.process_time
     device = ng.set_device(options.device or "auto", options.kernels)
     formats = [name == "f16" for name in ("f16", "f32") if options.precision in (None, name)]
-    timer = OpTimer(device, formats, options.sizes if "ops" in options.parts else (), options.names)
-    timer.compile_ahead()
+    timer, sizes = OpTimer(device, formats, options.names), options.sizes if "ops" in options.parts else ()
+    large = timer.compile_ahead([size for size in sizes if size != "tiny"])
     if "commands" in options.parts:
         from survey.entry_timing import time_entries  # transformers loads while the kernels compile
     print(device, HEADING, sep="\n", flush=True)
     try:
-        if timer.cases:
-            timer.run(report)
+        timer.run(large, report)
         if "commands" in options.parts:
             time_entries(device, options.names, report)
+        timer.run(timer.compile_ahead([size for size in sizes if size == "tiny"]), report)  # the least telling, so last
     finally:  # Ctrl-C keeps what has been measured
+        if sizes and report.rows:
+            bandwidth, (f32, best) = timer.ceilings
+            report.notes.append(
+                f"A copy moves {bandwidth / 1e9:,.0f} GB/s. "
+                f"PyTorch's product reaches {f32 / 1e9:,.0f} GFLOP/s in f32, and {best / 1e9:,.0f} at best."
+            )
         print(f"\n{report.tables(SHOWN)}\n{len(report.rows)} rows in {time.perf_counter() - start:.0f} s")
         if options.out:
             options.out.write_text(f"# {device}\n\n{report.tables()}\n", encoding="utf-8")

@@ -100,7 +100,7 @@ def train(job: Job, *options: object, characters: int = 1_000_000) -> Calls:
 
 
 def evaluate(job: Job) -> Calls:
-    (folder, _, peer), data = job.llama(), job.text_file(job.times(100_000, 2000))
+    (folder, _, peer), data = job.llama(), job.text_file(job.times(50_000, 2000))
 
     def theirs() -> float:
         model = LlamaForCausalLM.from_pretrained(folder, dtype=peer.dtype).to(peer.device).requires_grad_(False)

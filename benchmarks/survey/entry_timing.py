@@ -18,6 +18,7 @@ from survey.entry_table import FIXED, SCALED, Job
 from survey.report import Report, Row
 
 SCALES = {"small": 0.1, "usual": 1.0, "tenfold": 10.0}
+PATIENCE = 0.4  # seconds. A longer call is not repeated, once its kernels have been compiled on the small input
 
 
 def time_entries(device: Device, names: Sequence[str], report: Report) -> None:
@@ -33,18 +34,20 @@ def time_entries(device: Device, names: Sequence[str], report: Report) -> None:
                     report.add(Row(name, "", True, _once(device, partial(FIXED[name], *_device_options(device)))))
                 else:
                     _time_scales(name, device, Path(folder), report)
+    gc.unfreeze()
 
 
 def _time_scales(name: str, device: Device, folder: Path, report: Report) -> None:
     last = None
     for label, scale in SCALES.items():
         ours, theirs = SCALED[name](Job(device, folder, scale))
-        peak = _peak_bytes(device, ours)  # this also warms it up
+        first, peak = _first_call(device, ours)
         if theirs and last is None:
             theirs()
         peer = theirs and _fastest(device, theirs)
         floor, growth = (10 * last.seconds, last.peak_bytes and peak / last.peak_bytes) if last else (None, None)
-        last = Row(name, label, label != "tenfold", _fastest(device, ours), peer, floor, peak, growth)
+        taken = first if last and first > PATIENCE else _fastest(device, ours)
+        last = Row(name, label, label != "tenfold", taken, peer, floor, peak, growth)
         report.add(last)
 
 
@@ -69,16 +72,15 @@ def _once(device: Device, call: Call) -> float:
     return timing.clock() - start
 
 
-def _peak_bytes(device: Device, call: Call) -> int:
-    """What the call adds: in buffers on a GPU, and in arrays and Python objects on NumPy."""
+def _first_call(device: Device, call: Call) -> tuple[float, int]:
+    """Its seconds, or 0 if it was traced, and the bytes that it adds: GPU buffers, or else arrays and objects."""
     if isinstance(device, Gpu):
         device.reset_peak()
         before = device.pool.meter.current
-        _once(device, call)
-        return device.pool.meter.peak - before
+        return _once(device, call), device.pool.meter.peak - before
     tracemalloc.start()
     try:
         call()
-        return tracemalloc.get_traced_memory()[1]
+        return 0, tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

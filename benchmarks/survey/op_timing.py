@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from timing import Call, replayed_seconds, seconds, wait_for
+from timing import Call, replayed_seconds, seconds
 
 import nanogpt_gpu as ng
 from nanogpt_gpu.checks.cases import Floats, Ids
@@ -24,42 +24,41 @@ SIZES = {  # rows and width. A large tensor is several times the device's cache
     "numpy": {"large": (4096, 1024), "odd": (2039, 515), "tiny": (32, 32)},
     "software": {"large": (256, 64), "odd": (131, 75), "tiny": (32, 32)},
 }
-LEAST_SECONDS = 0.003
+LEAST_SECONDS = 0.002
+Case = tuple[Op, str, bool]  # with its size, and whether it is packed
 
 
 class OpTimer:
-    def __init__(self, device: Device, formats: Sequence[bool], sizes: Sequence[str], names: Sequence[str]) -> None:
-        self.device = device
+    def __init__(self, device: Device, formats: Sequence[bool], names: Sequence[str]) -> None:
+        self.device, self.formats, self.names = device, formats, names
         self.peer_device = "cuda" if device.is_hardware_gpu and torch.cuda.is_available() else "cpu"
         self.peer_wait: Call = torch.cuda.synchronize if self.peer_device == "cuda" else lambda: None
+        self.submit: Call = device.flush if isinstance(device, Gpu) else lambda: None
         self.sizes = SIZES["gpu" if device.is_hardware_gpu else "software" if isinstance(device, Gpu) else "numpy"]
-        self.cases = [
+
+    def compile_ahead(self, sizes: Sequence[str]) -> list[Case]:
+        """The cases of these sizes. Recording them starts their pipelines on the compiler's threads."""
+        cases = [
             (op, size, packed)
             for size in sizes
-            for packed in formats
+            for packed in self.formats
             for op in table(*self.sizes[size])
-            if not names or op.name.split()[0] in names
+            if not self.names or op.name.split()[0] in self.names
         ]
-
-    def compile_ahead(self) -> None:
-        """Recording a call starts its pipelines on the compiler's threads, and takes no memory."""
-        for op, _, packed in self.cases:
+        for op, _, packed in cases:
             if isinstance(self.device, Gpu) and not op.moves:
                 with suppress(Exception), self.device.record():  # the timed call meets it again, and reports it
                     inputs = [self._blank(spec, packed) for spec in op.inputs]
                     list(self._our_calls(op, inputs))[-1][0]()
+        return cases
 
-    def run(self, report: Report) -> None:
+    def run(self, cases: list[Case], report: Report) -> None:
         if isinstance(self.device, Gpu):
             wait([pipeline.compiled for pipeline in self.device.compiler.by_source.values()])
         torch.backends.cuda.matmul.allow_tf32 = False
-        bandwidth, speeds = self._ceilings()
-        report.notes.append(
-            f"A copy moves {bandwidth / 1e9:,.0f} GB/s. "
-            f"Products reach {speeds[0] / 1e9:,.0f} GFLOP/s in f32, and {speeds[1] / 1e9:,.0f} at best."
-        )
         drawn = lru_cache(8)(lambda spec, packed, position: self._ours(spec, packed))
-        for op, size, packed in self.cases:
+        for op, size, packed in cases:
+            bandwidth, speeds = self.ceilings
             label = f"{size}, {'packed' if packed else 'f32'}"
             with report.surviving(f"{op.name} ({label})"):
                 inputs = [drawn(spec, packed, i) for i, spec in enumerate(op.inputs)]
@@ -67,15 +66,16 @@ class OpTimer:
                 for backward, (call, moved) in enumerate(self._our_calls(op, inputs)):
                     name, peer = op.name + ", backward" * backward, None
                     if size == "tiny":  # the host's time is what matters, so nothing is replayed
-                        ours = seconds(call, partial(wait_for, self.device), LEAST_SECONDS / 3)
+                        ours = seconds(call, self.submit, LEAST_SECONDS)
                     else:
                         ours = replayed_seconds(self.device, call, LEAST_SECONDS)
                     with report.surviving(f"PyTorch's {name} ({label})"):
-                        peer = seconds(next(theirs), self.peer_wait, LEAST_SECONDS / (3 if size == "tiny" else 1))
+                        peer = seconds(next(theirs), self.peer_wait, LEAST_SECONDS)
                     floor = max(moved / bandwidth, op.flops * (1 + backward) / speeds[packed])
                     report.add(Row(name, label, size == "tiny", ours, peer, floor))
 
-    def _ceilings(self) -> tuple[float, list[float]]:
+    @cached_property
+    def ceilings(self) -> tuple[float, list[float]]:
         """Bytes a second of our copy, and FLOPs a second of PyTorch's product in f32 and in bf16."""
         rows, width = self.sizes["large"]
         x, speeds = self._ours(Floats((rows, width)), False), []
