@@ -12,8 +12,9 @@ from contextlib import redirect_stderr
 from typing import Any
 
 import nanogpt_gpu as ng
+from nanogpt_gpu.formats.model_file import STATE_FILE
 from nanogpt_gpu.training.plan import Plan
-from nanogpt_gpu.training.state import STATE_FILE, State
+from nanogpt_gpu.training.state import State
 
 
 def trained(path: str, **options: Any) -> tuple[float, Plan]:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import random
 import re
@@ -190,11 +191,13 @@ def test_a_full_disk_stops_the_run_and_leaves_it_whole(cpu, after_step, monkeypa
 
 
 def test_a_run_that_diverges_keeps_its_last_good_model_and_state(device, monkeypatch):
+    monkeypatch.setattr("nanogpt_gpu.training.keeper.MOST_TIME_SAVING", 1)
     step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self, x, y, n, rate: step(self, x, y, n, rate if n < 15 else 1e30))
+    monkeypatch.setattr(Trainer, "step", lambda self, x, y, n, rate: step(self, x, y, n, rate if n < 15 else math.inf))
     with pytest.raises(ng.UserError, match=r"diverged.*--learning-rate.*best model so far is whole"):
-        ng.train("text.txt", out_dir="run", **NOISY)
+        ng.train("text.txt", out_dir="run", save_interval=1e-6, **NOISY)
     assert ng.load("run").generate("the", 5)
+    assert ng.load("run/state.safetensors").gpt.config == ng.load("run").gpt.config
 
 
 def test_a_lost_device_is_named_and_the_run_goes_on_elsewhere(gpu, adapter):

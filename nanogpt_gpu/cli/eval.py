@@ -25,20 +25,22 @@ class Options(ReadingOptions, DeviceOptions):
 
 def run(options: Options) -> None:
     from nanogpt_gpu.data.corpus import read, tokenize_all
-    from nanogpt_gpu.formats.loading import load
+    from nanogpt_gpu.formats.loading import read as read_model
+    from nanogpt_gpu.runtime.devices import open_device, packs_f16
     from nanogpt_gpu.training.evaluation import Evaluator
 
     if not options.data:
         raise UserError("Name the text to score: `nanogpt-gpu eval MODEL DATA`.")
-    source = read(options.data, field=options.field, encoding=options.encoding)
-    model = load(options.model, device=options.device, kernels=options.kernels, precision=options.precision)
-    context = model.gpt.config.block_size
+    stored = read_model(options.model)
+    context = stored.config.block_size
     window = context if options.block_size is None else options.block_size
     if not 1 <= window <= context:
         raise UserError(f"--block-size must be from 1 to the model's context, {context:,}, not {window}.")
+    source = read(options.data, field=options.field, encoding=options.encoding)
     for note in source.notes:
         print(note, file=sys.stderr)
-    score = Evaluator(model.gpt, tokenize_all(source, model.tokenizer), window).score()
+    text, device = tokenize_all(source, stored.tokenizer), open_device(options.device, options.kernels)
+    score = Evaluator(stored.build(device, packs_f16(device, options.precision)).gpt, text, window).score()
     if options.json:
         print(json.dumps({name: getattr(score, name) for name in ("loss", "bits_per_byte", "tokens")}))
     else:

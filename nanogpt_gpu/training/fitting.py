@@ -36,7 +36,7 @@ class Fit:
 
 
 def mebibytes(size: float) -> str:
-    return f"{math.ceil(size / 2**20):,} MiB"
+    return f"{size / 2**20:,.{0 if size >= 100 << 20 else 2}f} MiB"
 
 
 def resting_bytes(shapes: Mapping[str, Shape], settings: Mapping[str, Setting], packed_f16: bool) -> int:

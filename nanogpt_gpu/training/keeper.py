@@ -10,12 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
 
+import numpy as np
+
 from nanogpt_gpu.formats.files import replacing
-from nanogpt_gpu.formats.model_file import MODEL_FILE, save_model
+from nanogpt_gpu.formats.model_file import MODEL_FILE, STATE_FILE, save_model
 from nanogpt_gpu.formats.stored import Stored
 from nanogpt_gpu.training.options import seconds_in
 from nanogpt_gpu.training.run_folder import CURVE_FILE, Metrics, RunFolder
-from nanogpt_gpu.training.state import STATE_FILE, State
+from nanogpt_gpu.training.state import State
 from nanogpt_gpu.training.step import Trainer
 
 CURVE = "nanogpt_gpu.training.curve"
@@ -85,11 +87,12 @@ class Keeper:
             self.tend()
             arrays = {name: read() for name, read in reads.items()}
             whole = replace(state, position=replace(state.position), model=model(), optimizer=arrays)
-            self.folder.write_later(STATE_FILE, whole.write)
+            self.folder.write_later(STATE_FILE, partial(_save_unless_diverged, whole))
         self._saved_at = start + (time.perf_counter() - start) / MOST_TIME_SAVING
 
     def close(self) -> None:
         """Draw the curve, and wait for the files."""
+        self.tend()
         if self.folder and self._draws:
             self.folder.write(CURVE_FILE, partial(import_module(CURVE).save_curve, self.metrics))
         if self.folder:
@@ -106,6 +109,14 @@ def _save(model: Stored, path: Path, outdoes_all: bool) -> None:
     save_model(path, model)
     if outdoes_all:
         path.with_name(SET_ASIDE).unlink(missing_ok=True)
+
+
+def _save_unless_diverged(state: State, path: Path) -> None:
+    """The losses show that only some steps later, and the earlier state must outlast it."""
+    assert state.model is not None
+    weights = state.model.adapters[name][1] if (name := state.model.attached) else state.model.weights
+    if all(np.isfinite(weight).all() for weight in weights.values()):
+        state.write(path)
 
 
 def _set_aside(path: Path) -> None:

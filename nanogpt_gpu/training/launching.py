@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt_gpu.errors import UserError
-from nanogpt_gpu.formats.model_file import MODEL_FILE, read_model
+from nanogpt_gpu.formats.model_file import MODEL_FILE, STATE_FILE, read_model
 from nanogpt_gpu.model import GPT
 from nanogpt_gpu.paths import user_path
 from nanogpt_gpu.runtime.devices import lost_devices_explained
@@ -21,7 +21,7 @@ from nanogpt_gpu.training.preparing import Prepared, prepare, with_anchored_path
 from nanogpt_gpu.training.ranks import Ranks, join_ranks
 from nanogpt_gpu.training.run import Run
 from nanogpt_gpu.training.run_folder import RunFolder, refuse_if_taken, resumable
-from nanogpt_gpu.training.state import STATE_FILE, State
+from nanogpt_gpu.training.state import State
 from nanogpt_gpu.training.stopping import stop_requests
 
 

@@ -49,18 +49,18 @@ def run_steps(run: Prepared, keeper: Keeper, stop: StopRequest, seconds: float |
                 progress.catch_up()
                 keeper.keep_state(replace(run.state, plan=plan))
 
-        best, best_at = position.best, position.best_at
-        if position.evaluated_at < position.step:  # a stop came between two evaluations
+        # The state comes first, since whoever asked for a stop may not wait for a score.
+        progress.catch_up()
+        keeper.keep_state(replace(run.state, plan=plan))
+        if position.evaluated_at < position.step:
             score = run.evaluator.score()
             progress.end_line(score)
-            if best is None or score.loss < best.loss:
-                best, best_at = score, position.step
+            if position.best is None or score.loss < position.best.loss:
                 keeper.keep_model(until_resumed=True)
-        else:
-            keeper.settle_on_best()
-    keeper.keep_state(replace(run.state, plan=plan))
-    assert best is not None
-    return best, best_at
+                return score, position.step
+    keeper.settle_on_best()
+    assert position.best is not None
+    return position.best, position.best_at
 
 
 def _within(seconds: float | None, plan: Plan, progress: Progress) -> Plan:

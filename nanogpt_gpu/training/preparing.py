@@ -26,6 +26,7 @@ from nanogpt_gpu.training.step import Trainer
 from nanogpt_gpu.training.vocabulary import choose_tokenizer, is_for_browser
 
 DEFAULT_LORA_NAME = "lora"
+NANOGPT_STARTS = {"scratch": "leave it out", "resume": "give --resume in its place"}
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ def _base_model(options: TrainOptions, notices: list[str]) -> Stored | None:
         return None
     if options.tokenizer or options.vocab_size:
         raise UserError("--init-from keeps that model's tokenizer. Leave out --tokenizer and --vocab-size.")
+    if options.init_from in NANOGPT_STARTS and not Path(options.init_from).exists():
+        raise UserError(f"--init-from takes a model. For {options.init_from!r}, {NANOGPT_STARTS[options.init_from]}.")
     base = loading.read(options.init_from)
     if base.adapters and not options.lora_rank:
         notices.append(

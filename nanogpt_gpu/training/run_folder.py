@@ -12,8 +12,7 @@ from filelock import FileLock, Timeout
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import replacing
-from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS
-from nanogpt_gpu.training.state import STATE_FILE
+from nanogpt_gpu.formats.model_file import MODEL_FILE, RUNS, STATE_FILE
 
 METRICS_FILE, CURVE_FILE, LOCK_FILE = "metrics.jsonl", "loss.png", ".lock"
 RUN_FILES = (STATE_FILE, MODEL_FILE, METRICS_FILE, CURVE_FILE)

@@ -20,7 +20,6 @@ from nanogpt_gpu.training.evaluation import Score
 from nanogpt_gpu.training.options import TrainOptions, flag
 from nanogpt_gpu.training.plan import Plan
 
-STATE_FILE = "state.safetensors"
 KEY = "training"
 # How a run is carried out, and for how long. Any other option would make it another run.
 CHANGEABLE: tuple[str, ...] = (
