@@ -7,26 +7,27 @@ from functools import partial
 
 from nanogpt_gpu.runtime.devices import Device
 from nanogpt_gpu.runtime.gpu import Gpu
+from nanogpt_gpu.runtime.profiling import seconds_by_pass
 
 Call = Callable[[], object]
 clock = time.perf_counter
 
 
-def seconds(call: Call, wait: Call, least: float) -> float:
-    """One call's share of a run that lasts `least` seconds or more and ends in `wait`. The faster of two counts."""
+def seconds(call: Call, finish: Call, least: float) -> float:
+    """One call's share of the faster of two runs, which each last `least` seconds or more and end in `finish`."""
 
     def run(calls: int) -> float:
         start = clock()
         for _ in range(calls):
             call()
-        wait()
+        finish()
         return clock() - start
 
     run(1)  # compiles and allocates
-    calls, idle = 1, min(run(0), run(0))
-    while (elapsed := run(calls)) < least + idle:
-        calls = math.ceil(calls * min(16, 1.3 * (least + idle) / max(elapsed, 1e-9)))
-    return (min(elapsed, run(calls)) - idle) / calls
+    calls = 1
+    while (elapsed := run(calls)) < least or (elapsed := min(elapsed, run(calls))) < least:
+        calls = math.ceil(calls * min(16, 1.5 * least / max(elapsed, 1e-9)))
+    return elapsed / calls
 
 
 def wait_for(device: Device) -> None:
@@ -35,9 +36,15 @@ def wait_for(device: Device) -> None:
 
 
 def replayed_seconds(device: Device, call: Call, least: float) -> float:
-    """On a GPU the launches of `call` are replayed, so its Python is not timed."""
-    if isinstance(device, Gpu):
-        with device.record() as recording:
-            call()
-        call = partial(device.replay, device.plan(recording))
-    return seconds(call, partial(wait_for, device), least)
+    """On a GPU, the time of the launches of `call` alone. It is by the GPU's clock, as a read-back takes long."""
+    if not isinstance(device, Gpu):
+        return seconds(call, lambda: None, least)
+    with device.record() as recording:
+        call()
+    plan = device.plan(recording)
+    if "timestamp-query" not in device.device.features:
+        return seconds(partial(device.replay, plan), partial(wait_for, device), max(least, 0.1))
+    device.flush()
+    launches = device.prepare(plan)
+    calls = math.ceil(least / max(seconds_by_pass(device, [launches] * 2).min(), 1e-5))
+    return float(seconds_by_pass(device, [launches * calls] * 2).min()) / calls

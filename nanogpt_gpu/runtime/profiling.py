@@ -16,18 +16,18 @@ def seconds_by_launch(gpu: Gpu, plan: Plan, repeats: int = 5) -> list[float]:
     dispatches = gpu.prepare(plan)
     gpu.flush()
     batches = [dispatches[i : i + MAX_PASSES] for i in range(0, len(dispatches), MAX_PASSES)]
-    runs = [np.concatenate([_time(gpu, batch) for batch in batches]) for _ in range(repeats)]
+    runs = [np.concatenate([seconds_by_pass(gpu, [[x] for x in batch]) for batch in batches]) for _ in range(repeats)]
     return [float(seconds) for seconds in np.median(runs, axis=0)]
 
 
-def _time(gpu: Gpu, dispatches: list[Dispatch]) -> np.ndarray:
-    count = 2 * len(dispatches)
+def seconds_by_pass(gpu: Gpu, passes: list[list[Dispatch]]) -> np.ndarray:
+    count = 2 * len(passes)
     queries = gpu.device.create_query_set(type="timestamp", count=count)
     stamps = gpu.device.create_buffer(size=8 * count, usage="QUERY_RESOLVE|COPY_SRC")
     encoder = gpu.device.create_command_encoder()
-    for i, dispatch in enumerate(dispatches):
+    for i, dispatches in enumerate(passes):
         writes = {"query_set": queries, "beginning_of_pass_write_index": 2 * i, "end_of_pass_write_index": 2 * i + 1}
-        encode(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
+        encode(encoder.begin_compute_pass(timestamp_writes=writes), dispatches)
     encoder.resolve_query_set(queries, 0, count, stamps, 0)
     gpu.device.queue.submit([encoder.finish()])
     nanoseconds = np.frombuffer(gpu.device.queue.read_buffer(stamps), np.int64)
