@@ -12,7 +12,7 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.generation import LanguageModel
 from nanogpt_gpu.inspection.results import Attention, Embeddings, HiddenStates, LogitLens, NextTokens
 from nanogpt_gpu.model import GPT
-from nanogpt_gpu.ops.attention import _scores
+from nanogpt_gpu.ops.attention import scores_numpy
 from nanogpt_gpu.ops.softmax import softmax_numpy
 from nanogpt_gpu.tensors import Tensor, tensor
 
@@ -77,7 +77,7 @@ def attention(model: Model, text: Text) -> Attention:
 
     def watch(name: str, outputs: Sequence[Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
         if name == "Attention":
-            maps.append(softmax_numpy(_scores(inputs[0].numpy(), inputs[1].numpy(), attributes["how"])[0].mT))
+            maps.append(softmax_numpy(scores_numpy(inputs[0].numpy(), inputs[1].numpy(), attributes["how"])[0].mT))
 
     with registry.watching(watch):
         reading.run()

@@ -93,7 +93,7 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return np.asarray(2 ** (-8 / whole * np.r_[np.arange(whole) + 1, np.arange(heads - whole) + 0.5]))
 
 
-def _scores(q: np.ndarray, k: np.ndarray, how: How) -> np.ndarray:
+def scores_numpy(q: np.ndarray, k: np.ndarray, how: How) -> np.ndarray:
     """(B, H, S, T): keys run down, since NumPy is quick at reducing over any axis but a short last one."""
     scores: np.ndarray = _for_each_query_head(k, q) @ (q * how.scale).mT
     keys, queries = scores.shape[-2:]
@@ -118,7 +118,7 @@ def attention_numpy(
 ) -> tuple[np.ndarray, np.ndarray]:
     if past_len is not None:
         k, v = (x[:, :, : past_len.item() + q.shape[2]] for x in (k, v))
-    weights = _scores(q, k, how)
+    weights = scores_numpy(q, k, how)
     peak = weights.max(-2, keepdims=True)
     weights -= peak
     total = np.exp(weights, out=weights).sum(-2, keepdims=True)
@@ -133,7 +133,7 @@ def _attention_grad_numpy(
 ) -> tuple[np.ndarray, ...]:
     if how.merged:
         dy, y = (x.reshape(len(q), -1, q.shape[1], q.shape[3]).swapaxes(1, 2) for x in (dy, y))
-    probs = _scores(q, k, how)
+    probs = scores_numpy(q, k, how)
     probs -= lse.reshape(*q.shape[:2], 1, -1)
     np.exp(probs, out=probs)
     kept, dscores = probs, _for_each_query_head(v, q) @ dy.mT
