@@ -27,7 +27,7 @@ def variants(plan: Plan, has_bpe: bool) -> dict[str, dict[str, Any]]:
     config, rows = plan.config, plan.batch_size
     return {
         "characters" if has_bpe else "BPE of 1,024": {"tokenizer": "char"} if has_bpe else {"vocab_size": 1024},
-        "two thirds as wide": {"n_embd": config.n_embd * 2 // 3, "n_head": 4},
+        "a third narrower": {"n_embd": 32 * round(config.n_embd / 48), "n_head": 4},
         "half the context": {"block_size": plan.block_size // 2, "batch_size": 2 * rows},
         "twice the context": {"block_size": 2 * plan.block_size, "batch_size": max(1, rows // 2)},
         "half the steps": {"max_iters": plan.steps // 2},

@@ -53,6 +53,11 @@ def pytest_configure(config):
         Gpu.__init__ = open_limited
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time at which they were made, and all of xdist's workers must collect the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def adapter(request):
     """The arguments of `set_device` that give the WebGPU device under test."""
