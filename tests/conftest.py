@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A background job, or one under nohup, starts with these ignored, and so would the runs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if config.getoption("limits"):
         open_gpu = Gpu.__init__
 
