@@ -222,6 +222,15 @@ def test_misuse_is_explained(arguments, options, message, cpu):
         ng.gradcheck(*arguments, **options)
 
 
+def test_the_rounding_of_a_mean_over_many_rows_is_no_fault_and_hides_none(cpu):
+    """A short step in one element moves this loss by few of its last bits."""
+    (case,) = (case for case in CASES if case.name == "cross_entropy many rows")
+    inputs = draw_inputs(case, cpu, False, 32)
+    assert ng.gradcheck(case.function, inputs, seed=32)
+    with pytest.raises(AssertionError, match="input 0"):  # the tape misses a hundredth of this
+        ng.gradcheck(lambda x, y: case.function(x, y) + case.function(ng.tensor(x.numpy()), y) / 100, inputs, seed=32)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case.has_gradient], ids=lambda case: case.name)
 def test_every_built_in_op_passes_on_many_seeds(case, device):

@@ -177,6 +177,7 @@ def _check(
         for index in (0, size - 1, np.abs(probe.gradient).argmax(), *picks):  # argmax also finds a NaN
             probe.measure(int(index))
         probe.scale = _scale(probe, largest_gradient, largest_output)
+        probe.rounding = largest_output * float(np.finfo(np.float64).eps) / differences.step
         fault = probe.worst_fault(tolerance, packed)
         for _ in range(directions if len(probe.expected) < size else 0):
             if fault is None:

@@ -22,6 +22,7 @@ class Probe:
     kinks: set[int] = field(default_factory=set)
     found_by_direction: set[int] = field(default_factory=set)
     scale: float = 0.0  # of the gradient, of which errors are shares
+    rounding: float = 0.0  # how far rounding the output can move the slope of an element of size 1
 
     def __post_init__(self) -> None:
         self.sizes = self.differences.sizes(self.name)
@@ -31,8 +32,8 @@ class Probe:
             self.expected[index] = self._slope(index)
 
     def error(self, index: int) -> float:
-        error = abs(float(self.gradient.flat[index]) - self.expected[index]) / self.scale
-        return np.inf if np.isnan(error) else error
+        error = abs(float(self.gradient.flat[index]) - self.expected[index]) - self.rounding / self.sizes.flat[index]
+        return np.inf if np.isnan(error) else max(float(error), 0.0) / self.scale
 
     def worst_fault(self, tolerance: float, packed: bool) -> int | None:
         """The measured element that is furthest out, and that no kink excuses."""
