@@ -118,7 +118,9 @@ def load(job: Job) -> Calls:
 
 
 def write(job: Job, ours: Callable[[ng.LanguageModel, str], object]) -> Calls:
-    _, model, peer = job.llama(job.times(LAYERS))
+    """Both write f32."""
+    folder, model, on_device = job.llama(job.times(LAYERS))
+    peer = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).to(on_device.device)
     return lambda: ours(model, job.new_path()), lambda: peer.save_pretrained(job.new_path())
 
 

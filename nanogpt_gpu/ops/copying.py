@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def _reshape_numpy(x: np.ndarray) -> np.ndarray:
 
 
 @kernel("Transpose", "cpu")
-def _transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
+def transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
     y = np.empty([x.shape[axis] for axis in axes], x.dtype)
     strip = y.shape[-1] if axes[-1] == x.ndim - 1 else max(STRIP, (1 << 16) * y.shape[-1] // y.size)
     for start in range(0, y.shape[-1], strip):  # so that the rows being read stay in the cache
@@ -120,13 +121,21 @@ def _copy(
     label: str, y: Tensor, window: Window, x: Tensor, start: int, strides: list[int], shape: Shape, reflow: bool = False
 ) -> None:
     """Fill `window` of `y`, seen as `shape`, with the elements of `x` at `start` plus coordinates times `strides`."""
+    groups, params, constants = _lay_out(tuple(window), shape, y.width, x.width, start, tuple(strides), reflow)
+    launch(PROGRAM, groups, {"x": x}, {"y": y}, params, label=label, **constants)
+
+
+@lru_cache(maxsize=4096)  # this arithmetic would be half of a small eager copy's time
+def _lay_out(
+    window: Window, shape: Shape, width: int, x_width: int, start: int, strides: Shape, reflow: bool
+) -> tuple[int, dict[str, float], dict[str, Any]]:
     *outer, columns = window
     along = list(zip(outer, stored_strides(shape, len(shape)), strict=False))
-    ends_row = columns[-1] == y.width - 1  # then it writes the row's padding too
-    row_quads = (padded(y.width) // 4 if ends_row else columns[-1] // 4 + 1) - columns.start // 4
+    ends_row = columns[-1] == width - 1  # then it writes the row's padding too
+    row_quads = (padded(width) // 4 if ends_row else columns[-1] // 4 + 1) - columns.start // 4
     quads = math.prod(map(len, outer)) * row_quads
-    params = {
-        **{"quads": quads, "row_quads": row_quads, "width": y.width, "x_width": x.width},
+    params: dict[str, float] = {
+        **{"quads": quads, "row_quads": row_quads, "width": width, "x_width": x_width},
         **{"first": columns.start, "step": columns.step, "count": len(columns)},
         **{"x_start": start, "x_step": strides[-1] % 2**32, "y_start": sum(r.start * s for r, s in along)},
         **numbered("size", [len(r) for r in outer]),
@@ -134,8 +143,8 @@ def _copy(
         **numbered("y", [r.step * stride for r, stride in along]),
     }
     aligned = not reflow and strides[-1] == columns.step == 1 and start % 4 == columns.start % 4 == 0
-    launch(
-        PROGRAM, ceil_div(quads, THREADS), {"x": x}, {"y": y}, params, label=label,
-        axes=len(outer), reflow=reflow, aligned=aligned and all(s % 4 == 0 for s in strides[:-1]),
-        partial=len(columns) < y.width, stepped=columns.step != 1,
-    )  # fmt: skip
+    constants = {
+        **{"axes": len(outer), "reflow": reflow, "aligned": aligned and all(s % 4 == 0 for s in strides[:-1])},
+        **{"partial": len(columns) < width, "stepped": columns.step != 1},
+    }
+    return ceil_div(quads, THREADS), params, constants

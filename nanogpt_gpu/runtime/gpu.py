@@ -100,7 +100,7 @@ class Gpu:
 
         def wait() -> memoryview:
             mapping.sync_wait()
-            data: memoryview = staging.read_mapped()
+            data = np.array(staging.read_mapped(copy=False)).data  # NumPy's large pages fill faster than a bytearray
             staging.destroy()
             faulted, value, limit, _ = data[size:].cast("i")
             if faulted:

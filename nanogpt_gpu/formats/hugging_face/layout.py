@@ -6,6 +6,7 @@ import numpy as np
 
 from nanogpt_gpu.formats.files import Damaged
 from nanogpt_gpu.formats.hugging_face.configs import Described
+from nanogpt_gpu.ops.copying import transpose_numpy
 
 HEAD = "lm_head.weight"
 SUFFIXES = {"": "weight", "gain": "weight", "shift": "bias", "bias": "bias"}
@@ -26,11 +27,14 @@ class Part:
             raise Damaged(f"the weight {self.name} has shape {tensor.shape}, where its config gives {shape}")
         if self.order is not None:  # only a transposed family has one, and whole rows are quick to move
             tensor = tensor[self.order]
-        place[...] = tensor.T if self.transposed else tensor
+        place[...] = self._turned(tensor)
 
     def give(self, weight: np.ndarray) -> np.ndarray:
-        tensor = weight[..., self.columns].T if self.transposed else weight[..., self.columns]
+        tensor = self._turned(weight[..., self.columns])
         return tensor if self.order is None else tensor[np.argsort(self.order)]
+
+    def _turned(self, array: np.ndarray) -> np.ndarray:
+        return transpose_numpy(array, axes=(1, 0)) if self.transposed and array.ndim == 2 else array
 
 
 def layout(described: Described) -> dict[str, list[Part]]:
