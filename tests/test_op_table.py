@@ -45,6 +45,12 @@ def test_each_matmul_tile(index, gpu, monkeypatch):
     check_case(case("matmul", ops.matmul, x(141, 135), x(135, 137, scale=0.1)), gpu, packed=True)
 
 
+@formats
+def test_a_row_times_a_weight_so_wide_that_few_lanes_share_a_result(packed, gpu, monkeypatch):
+    monkeypatch.setattr(matmul_tiling, "STREAMING_THREADS", 1)
+    check_case(case("matmul", ops.matmul, x(1, 1100), w(1100, 137)), gpu, packed)
+
+
 @named(ATTENTION[:2] + ATTENTION[3:4] + ATTENTION[5:6] + ATTENTION[12:13])
 def test_largest_attention_tiles(case, gpu, monkeypatch):
     choose = attention_tiling.choose_tiling

@@ -1,6 +1,7 @@
 """The kernel that sums, or takes the maximum, along one axis."""
 
 import math
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ from nanogpt_gpu.ops.elementwise import in_format_of
 from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tape import Needs
-from nanogpt_gpu.tensors import Tensor, padded
+from nanogpt_gpu.tensors import Shape, Tensor, padded
 
 Reduction: TypeAlias = Literal["sum", "max"]
 PROGRAM = Program("ops/reducing.wgsl")
@@ -40,12 +41,27 @@ def _reduce_numpy(x: np.ndarray, addend: np.ndarray | None, *, how: Reduction, a
 
 @kernel("Reduce", "webgpu")
 def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction, axis: int) -> None:
-    """`x` is seen as (outer, length, inner) quads, and `lanes` threads share each result."""
-    along_rows = axis == x.ndim - 1
-    row_quads = padded(x.width) // 4
-    outer = math.prod(x.shape[:axis])
-    length = row_quads if along_rows else x.shape[axis]
-    inner = 1 if along_rows else math.prod(x.shape[axis + 1 : -1]) * row_quads
+    groups, lanes, pieces_shape, params = _lay_out(x.shape, axis)
+    partial = x.new(pieces_shape, packed_f16=False) if pieces_shape else out
+    launch(
+        PROGRAM, groups, {"x": x, "addend": addend if partial is out else None}, {"out": partial}, params,
+        label="Reduce", how=how, lanes=lanes, along_rows=axis == x.ndim - 1,
+    )  # fmt: skip
+    if partial is not out:
+        reduce_wgsl(out, partial, addend, how=how, axis=1)
+
+
+@lru_cache(maxsize=4096)
+def _lay_out(shape: Shape, axis: int) -> tuple[int, int, Shape | None, dict[str, float]]:
+    """The workgroups, the threads that share a result, the shape of partial results if any, and the parameters.
+
+    The tensor is seen as (outer, length, inner) quads.
+    """
+    along_rows, width = axis == len(shape) - 1, shape[-1]
+    row_quads = padded(width) // 4
+    outer = math.prod(shape[:axis])
+    length = row_quads if along_rows else shape[axis]
+    inner = 1 if along_rows else math.prod(shape[axis + 1 : -1]) * row_quads
     lanes = power_of_two(ceil_div(length, 4))
     if along_rows:  # with many rows, a few lanes that each take more spend less on joining their sums
         lanes = min(lanes, max(32, power_of_two(4 * BUSY_THREADS // outer)))
@@ -53,13 +69,7 @@ def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction
         lanes = min(lanes, power_of_two(BUSY_THREADS // (outer * inner)), THREADS // min(8, power_of_two(inner)))
     lanes = min(lanes, THREADS)
     pieces = ceil_div(length, lanes * LONGEST_LOOP)
-    kept = (1,) if along_rows else (inner // row_quads, x.width)
-    partial = out if pieces == 1 else x.new((outer, pieces, *kept), packed_f16=False)
+    kept = (1,) if along_rows else (inner // row_quads, width)
     results = outer * pieces * inner
-    params = {"results": results, "pieces": pieces, "length": length, "inner": inner, "width": x.width}
-    launch(
-        PROGRAM, ceil_div(results * lanes, THREADS), {"x": x, "addend": addend if pieces == 1 else None},
-        {"out": partial}, params, label="Reduce", how=how, lanes=lanes, along_rows=along_rows,
-    )  # fmt: skip
-    if pieces > 1:
-        reduce_wgsl(out, partial, addend, how=how, axis=1)
+    params: dict[str, float] = {"results": results, "pieces": pieces, "length": length, "inner": inner, "width": width}
+    return ceil_div(results * lanes, THREADS), lanes, (outer, pieces, *kept) if pieces > 1 else None, params

@@ -9,9 +9,9 @@ from nanogpt_gpu.ops.arguments import positive_axis, require_floats
 from nanogpt_gpu.ops.elementwise import IDENTITY, evaluate
 from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.reducing import Reduction, reduce_axis
-from nanogpt_gpu.ops.shapes import reshape
+from nanogpt_gpu.registry import run
 from nanogpt_gpu.tape import Gradients, Needs, record
-from nanogpt_gpu.tensors import Axes, Tensor
+from nanogpt_gpu.tensors import Axes, Shape, Tensor
 
 IS_EQUAL = Formula("a, b", "f32(a == b)", lambda a, b: (a == b).astype(a.dtype))
 SHARE = Formula("hits, count, dy", "hits / count * dy", lambda hits, count, dy: hits / count * dy)
@@ -20,8 +20,8 @@ SHARE = Formula("hits, count, dy", "hits / count * dy", lambda hits, count, dy: 
 def reduce_sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     axes = _axes("sum", x, axis)
     y = _reduce("sum", x, axes)
-    record(y, (x,), lambda dy, _: (evaluate(IDENTITY, x.new(), dy),))
-    return y if keepdims else _squeeze(y, axes)
+    result, shape = y if keepdims else _squeeze(y, axes), y.shape
+    return record(result, (x,), lambda dy, _: (evaluate(IDENTITY, x.new(), _in_shape(dy, shape)),))
 
 
 def reduce_mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -35,10 +35,9 @@ def reduce_max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
     def backward(dy: Tensor, needs: Needs) -> Gradients:
         hits = evaluate(IS_EQUAL, x.new(), x, y)
-        return (evaluate(SHARE, x.new(), hits, _reduce("sum", hits, axes), dy),)
+        return (evaluate(SHARE, x.new(), hits, _reduce("sum", hits, axes), _in_shape(dy, y.shape)),)
 
-    record(y, (x,), backward)
-    return y if keepdims else _squeeze(y, axes)
+    return record(y if keepdims else _squeeze(y, axes), (x,), backward)
 
 
 def _axes(op: str, x: Tensor, axis: Axes) -> list[int]:
@@ -58,4 +57,9 @@ def _reduce(how: Reduction, x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _squeeze(y: Tensor, axes: list[int]) -> Tensor:
-    return reshape(y, [size for axis, size in enumerate(y.shape) if axis not in axes])
+    return _in_shape(y, tuple([size for axis, size in enumerate(y.shape) if axis not in axes]))
+
+
+def _in_shape(x: Tensor, shape: Shape) -> Tensor:
+    """A view if the rows stay as they are stored, and else a copy. The tape sees nothing."""
+    return x.view(shape) if x.width == (shape[-1] if shape else 1) else run("Reshape", x.new(shape), x)

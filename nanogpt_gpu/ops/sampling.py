@@ -36,12 +36,16 @@ def sample(
     if vocab_size is not None:
         check_count("vocab_size", vocab_size, 1)
     choices = min(int(vocab_size or logits.width), logits.width)
+    if temperature == 0:
+        return likeliest(logits, choices)
     tokens = empty((*logits.shape[:-1], 1), logits.device, I32)
-    top_k = 0 if temperature == 0 or top_k >= choices else int(top_k)
-    top_p = 1.0 if temperature == 0 else float(top_p)
-    return run(
-        "Sample", tokens, logits, seed, temperature=float(temperature), top_k=top_k, top_p=top_p, choices=choices
-    )
+    cuts = {"top_k": 0 if top_k >= choices else int(top_k), "top_p": float(top_p)}
+    return run("Sample", tokens, logits, seed, temperature=float(temperature), choices=choices, **cuts)
+
+
+def likeliest(logits: Tensor, choices: int) -> Tensor:
+    tokens = empty((*logits.shape[:-1], 1), logits.device, I32)
+    return run("Sample", tokens, logits, None, temperature=0.0, choices=choices, top_k=0, top_p=1.0)
 
 
 def check_sampling(temperature: float, top_k: int, top_p: float) -> None:
@@ -60,7 +64,7 @@ def check_count(name: str, count: int, least: int, most: int | None = None) -> N
 
 @kernel("Sample", "cpu")
 def _sample_numpy(
-    logits: np.ndarray, seed: np.ndarray, *, temperature: float, top_k: int, top_p: float, choices: int
+    logits: np.ndarray, seed: np.ndarray | None, *, temperature: float, top_k: int, top_p: float, choices: int
 ) -> np.ndarray:
     x = logits.reshape(-1, logits.shape[-1])[:, :choices]
     sound = np.isfinite(x.max(-1))
@@ -71,7 +75,7 @@ def _sample_numpy(
         ranked = ranked[:, : max(1, np.count_nonzero(x > -np.inf, -1).max())]
         short = softmax_numpy(ranked / temperature).cumsum(-1, np.float64)[:, :-1] < top_p
         x = np.where(x >= np.take_along_axis(ranked, short.sum(-1, keepdims=True), -1), x, -np.inf)
-    if temperature:  # the largest logit after adding Gumbel noise is a draw from the softmax
+    if seed is not None:  # the largest logit after adding Gumbel noise is a draw from the softmax
         allowed = np.flatnonzero(x > -np.inf)
         uniform = ((random_bits(seed, 0, allowed) >> 9) + 0.5) / 2**23
         x = x.astype(np.float64, order="C")
@@ -81,7 +85,7 @@ def _sample_numpy(
 
 @kernel("Sample", "webgpu")
 def _sample_wgsl(
-    tokens: Tensor, x: Tensor, seed: Tensor, *, temperature: float, top_k: int, top_p: float, choices: int
+    tokens: Tensor, x: Tensor, seed: Tensor | None, *, temperature: float, top_k: int, top_p: float, choices: int
 ) -> None:
     quads = ceil_div(choices, 4)
     threads = THREADS if top_k or top_p < 1 else min(THREADS, max(32, power_of_two(quads)))  # a cut-off has 256 bins

@@ -1,7 +1,9 @@
 // One workgroup draws one row's token. Nothing is sorted: a cut-off is found a byte at a time, from
 // histograms. They count in integers, so the order of the atomics does not change the result.
 {% from "ops/rows.wgsl" import across_lanes %}
+{% if seed %}
 {% include "ops/random.wgsl" %}
+{% endif %}
 {{ across_lanes(layout, "row_best", "vec2f", "better(a, b)") }}
 
 {# Runs the body for each `quad` of `logits` that this lane owns. Several loads are in flight, since one
@@ -99,7 +101,9 @@ fn compute(row: u32, lane: u32) {
   lowest = mass_cut_off(max(1, u32(p.top_p * WHOLE_MASS)), lowest, row, lane, mass.x, WHOLE_MASS / mass.y);
 {% endif %}
 
+{% if seed %}
   let key = random_key();
+{% endif %}
   var best = vec2f(LOWEST, -1);
   var broken = false;
 {% call each_quad() %}
@@ -108,12 +112,14 @@ fn compute(row: u32, lane: u32) {
     broken |= any(within(quad, p.choices) & ((raw << vec4u(1)) >= vec4u(0xff000000)) & (raw != vec4u(0xff800000)));
     let token = 4 * quad + QUAD;
     var scores = select(vec4f(LOWEST), logits, allowed);
-    if (p.temperature > 0 && any(allowed)) {
+{% if seed %}
+    if (any(allowed)) {
       let bits = vec4u({% for c in "xyzw" %}random_bits(key, row * p.choices + token.{{ c }}), {% endfor %});
       // A GPU's log may round to 0 just below 1.
       let gumbel = -log(max(-log((vec4f(bits >> vec4u(9)) + 0.5) / 8388608), vec4f(5e-8)));
       scores = select(scores, logits + p.temperature * gumbel, allowed);
     }
+{% endif %}
 {% for c in "xyzw" %}
     best = select(best, vec2f(scores.{{ c }}, f32(token.{{ c }})), scores.{{ c }} > best.x);
 {% endfor %}

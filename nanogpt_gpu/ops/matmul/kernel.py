@@ -14,7 +14,7 @@ from nanogpt_gpu.ops.reducing import reduce_wgsl
 from nanogpt_gpu.ops.rms_norm import rms_norm_numpy
 from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.ops.shards import Sharded, empty_of_any_size, rows_of
-from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, power_of_two, run
+from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, run
 from nanogpt_gpu.runtime.programs import Program
 from nanogpt_gpu.tensors import Tensor, padded
 
@@ -157,10 +157,10 @@ def matmul_wgsl(
     # Each writes a partial product, and a second launch adds them in a fixed order.
     out, pieces = c, 1
     if m <= VECTOR_ROWS and not how.transpose_a:
-        lanes = min(128, power_of_two(ceil_div(k, 8)))
-        program, threads = VECTOR, max(64, 2 * lanes)
-        params |= {"results": batch * m * ceil_div(n, 8), "width": k, "eps": how.norm_eps or 0.0}
-        groups = ceil_div(int(params["results"]) * lanes, threads)
+        results = batch * m * ceil_div(n, 8)
+        lanes, threads = tilings.vector_threads(n, k, how.transpose_b)
+        program, groups = VECTOR, ceil_div(results * lanes, threads)
+        params |= {"results": results, "width": k, "eps": how.norm_eps or 0.0}
         constants: dict[str, object] = {
             "layout": RowLayout(lanes),
             "whole": False,
