@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from nanogpt_gpu.errors import UserError
+from nanogpt_gpu.rounding import rounded_to_f16
 from nanogpt_gpu.runtime.devices import CPU
 from nanogpt_gpu.runtime.gpu import Gpu
 from nanogpt_gpu.runtime.programs import Program
@@ -116,7 +117,7 @@ def _store(name: str, output: Tensor, result: np.ndarray) -> None:
     if name in USERS_KERNELS and np.squeeze(result).shape != tuple(size for size in output.shape if size != 1):
         raise UserError(f"{name}: its NumPy twin gave shape {np.shape(result)} for an output of shape {output.shape}.")
     if output.packed_f16 and output.dtype == F32:
-        result = result.astype(np.float16)
+        result = rounded_to_f16(result)
     if output.data is None:
         output.data = np.asarray(result, output.dtype).reshape(output.shape)
     elif result is not output.data:

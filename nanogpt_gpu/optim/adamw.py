@@ -4,6 +4,7 @@ import numpy as np
 
 from nanogpt_gpu.optim.segment import Segment
 from nanogpt_gpu.registry import kernel, launch, run
+from nanogpt_gpu.rounding import rounded_to_f16
 from nanogpt_gpu.runtime.programs import Program
 from nanogpt_gpu.tensors import Tensor
 
@@ -44,7 +45,7 @@ def _adamw_numpy(
     values *= 1 - rate * rates[:, 1:]
     values -= rate / correction1 * mean / (np.sqrt(square / correction2) + EPS)
     if packed is not None:
-        packed[...] = values.astype(np.float16)
+        packed[...] = rounded_to_f16(values)
     return ()
 
 

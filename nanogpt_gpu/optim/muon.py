@@ -13,6 +13,7 @@ from nanogpt_gpu.ops.matmul.kernel import product
 from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.optim.segment import Segment
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
+from nanogpt_gpu.rounding import rounded_to_f16
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tensors import Shape, Tensor, padded, tensor
 
@@ -84,7 +85,7 @@ def _muon_numpy(
         w *= 1 - float(rate * decay)
         w -= float(rate * max(1, fan_out / fan_in) ** 0.5) * (x.T if fan_in > fan_out else x)
     if packed is not None:
-        packed[...] = values.astype(np.float16)
+        packed[...] = rounded_to_f16(values)
     return ()
 
 
