@@ -56,13 +56,14 @@ def measure(name: str) -> tuple[float, float, float, float, int]:
 
 
 def main(names: list[str]) -> None:
-    results = {name: measure(name) for name in names}
+    results, show = {}, partial(print, flush=True) if ranks.leads else lambda line: None
+    show(f"| Workload | Gradients, MiB | One rank, ms | Its optimizer | {ranks.count} ranks, ms | Their exchange |")
+    show("| --- | ---: | ---: | ---: | ---: | ---: |")
+    for name in names:  # a large workload takes long, so each row is shown as it comes
+        *seconds, size = results[name] = measure(name)
+        show(f"| {name} | {size / 2**20:,.0f} | {' | '.join(f'{1e3 * x:,.1f}' for x in seconds)} |")
     if not ranks.leads:
         return
-    print(f"| Workload | Gradients, MiB | One rank, ms | Its optimizer | {ranks.count} ranks, ms | Their exchange |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
-    for name, (*seconds, size) in results.items():
-        print(f"| {name} | {size / 2**20:,.0f} | {' | '.join(f'{1e3 * x:,.1f}' for x in seconds)} |")
     print(f"\n| Projected speed-up on machines | {' | '.join(map(str, MACHINES))} |")
     print(f"| --- |{' ---: |' * len(MACHINES)}")
     n = np.array(MACHINES)
