@@ -47,7 +47,7 @@ def test_each_matmul_tile(index, gpu, monkeypatch):
 
 @formats
 def test_a_row_times_a_weight_so_wide_that_few_lanes_share_a_result(packed, gpu, monkeypatch):
-    monkeypatch.setattr(matmul_tiling, "STREAMING_THREADS", 1)
+    monkeypatch.setattr(matmul_tiling, "BUSY_THREADS", 1)
     check_case(case("matmul", ops.matmul, x(1, 1100), w(1100, 137)), gpu, packed)
 
 

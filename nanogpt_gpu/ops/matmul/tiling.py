@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from nanogpt_gpu.ops.reducing import BUSY_THREADS
 from nanogpt_gpu.ops.tiles import SLOT_BYTES, Accumulator, MatrixTile, PortableTile, Tile
 from nanogpt_gpu.registry import ceil_div, power_of_two
 from nanogpt_gpu.runtime.adapters import MatrixUnit
@@ -13,7 +14,6 @@ from nanogpt_gpu.tensors import padded
 
 FILL_DEPTH = 64  # starting and finishing a tile costs about as much as this much more of the inner dimension
 SHORTEST_PIECE = 128  # of the inner dimension
-STREAMING_THREADS = 1 << 16  # with eight loads in flight each, they fill a large GPU's memory bus
 LAUNCH_SECONDS, BYTES_PER_SECOND = 5e-6, 3e12  # what adding pieces costs, on the GPU that gave the speeds below
 
 
@@ -115,5 +115,5 @@ def vector_threads(n: int, k: int, transpose_b: bool) -> tuple[int, int]:
     """For vector.wgsl: the lanes that share each octet of the result, and the threads of a workgroup."""
     lanes = min(128, power_of_two(ceil_div(k, 8)))
     if not transpose_b:  # lanes read different rows of b, so with fewer of them more neighbours read together
-        lanes = min(lanes, max(8, power_of_two(STREAMING_THREADS // ceil_div(n, 8))))
+        lanes = min(lanes, max(8, power_of_two(BUSY_THREADS // ceil_div(n, 8))))
     return lanes, max(64, 2 * lanes)
