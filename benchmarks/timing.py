@@ -23,11 +23,21 @@ def seconds(call: Call, finish: Call, least: float) -> float:
         finish()
         return clock() - start
 
+    wait_until_idle()
     run(1)  # compiles and allocates
     calls = 1
     while (elapsed := run(calls)) < least or (elapsed := min(elapsed, run(calls))) < least:
         calls = math.ceil(calls * min(16, 1.5 * least / max(elapsed, 1e-9)))
     return elapsed / calls
+
+
+def wait_until_idle() -> None:
+    """The threads of BLAS and of PyTorch spin after their work, and would take cores from whatever is timed next."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.004)
+        if time.process_time() - before < 0.001:
+            return
 
 
 def wait_for(device: Device) -> None:

@@ -1,7 +1,7 @@
 """Kernels by name, each with one implementation per backend.
 
-An op makes its outputs and calls `run`. A `cpu` kernel takes arrays and returns arrays. A `webgpu`
-kernel takes the outputs and then the inputs, as tensors, and calls `launch`.
+An op makes its outputs and calls `run`. A `cpu` kernel takes arrays and returns new arrays, or read-only
+views, which are copied. A `webgpu` kernel takes the outputs and then the inputs, as tensors, and calls `launch`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from nanogpt_gpu.blocks import copied, copy_into
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.rounding import rounded_to_f16
 from nanogpt_gpu.runtime.devices import CPU
@@ -116,12 +117,12 @@ def _as_array(x: Tensor | float | None) -> Any:
 def _store(name: str, output: Tensor, result: np.ndarray) -> None:
     if name in USERS_KERNELS and np.squeeze(result).shape != tuple(size for size in output.shape if size != 1):
         raise UserError(f"{name}: its NumPy twin gave shape {np.shape(result)} for an output of shape {output.shape}.")
-    if output.packed_f16 and output.dtype == F32:
-        result = rounded_to_f16(result)
+    result = rounded_to_f16(result) if output.packed_f16 and output.dtype == F32 else np.asarray(result)
     if output.data is None:
-        output.data = np.asarray(result, output.dtype).reshape(output.shape)
+        own = np.asarray(result, output.dtype) if result.flags.writeable else copied(result, output.dtype)
+        output.data = own.reshape(output.shape)
     elif result is not output.data:
-        output.data[...] = result.reshape(output.shape)
+        copy_into(output.data, result.reshape(output.shape))
 
 
 def gpu_of(x: Tensor) -> Gpu:

@@ -19,12 +19,11 @@ from nanogpt_gpu.tensors import I32, empty
 from survey.op_table import Op, table
 from survey.report import Report, Row
 
-SIZES = {  # rows and width. A large tensor is several times the device's cache
+SIZES = {  # rows and width. A GPU's large tensor is several times its cache
     "gpu": {"large": (32768, 2048), "odd": (32749, 1031), "tiny": (32, 32)},
     "numpy": {"large": (4096, 1024), "odd": (2039, 515), "tiny": (32, 32)},
     "software": {"large": (256, 64), "odd": (131, 75), "tiny": (32, 32)},
 }
-LEAST_SECONDS = 0.002
 Case = tuple[Op, str, bool]  # with its size, and whether it is packed
 
 
@@ -34,6 +33,7 @@ class OpTimer:
         self.peer_device = "cuda" if device.is_hardware_gpu and torch.cuda.is_available() else "cpu"
         self.peer_wait: Call = torch.cuda.synchronize if self.peer_device == "cuda" else lambda: None
         self.submit: Call = device.flush if isinstance(device, Gpu) else lambda: None
+        self.least = 0.002 if device.is_hardware_gpu else 0.01  # seconds of a run; a shared CPU is noisier
         self.sizes = SIZES["gpu" if device.is_hardware_gpu else "software" if isinstance(device, Gpu) else "numpy"]
 
     def compile_ahead(self, sizes: Sequence[str]) -> list[Case]:
@@ -66,11 +66,11 @@ class OpTimer:
                 for backward, (call, moved) in enumerate(self._our_calls(op, inputs)):
                     name, peer = op.name + ", backward" * backward, None
                     if size == "tiny":  # the host's time is what matters, so nothing is replayed
-                        ours = seconds(call, self.submit, LEAST_SECONDS)
+                        ours = seconds(call, self.submit, self.least)
                     else:
-                        ours = replayed_seconds(self.device, call, LEAST_SECONDS)
+                        ours = replayed_seconds(self.device, call, self.least)
                     with report.surviving(f"PyTorch's {name} ({label})"):
-                        peer = seconds(next(theirs), self.peer_wait, LEAST_SECONDS)
+                        peer = seconds(next(theirs), self.peer_wait, self.least)
                     floor = max(moved / bandwidth, op.flops * (1 + backward) / speeds[packed])
                     report.add(Row(name, label, size == "tiny", ours, peer, floor))
 

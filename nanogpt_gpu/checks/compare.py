@@ -32,9 +32,9 @@ def draw_inputs(case: Case, device: Device, packed: bool, seed: int = 0) -> list
 def check_case(case: Case, device: Device, packed: bool, seed: int = 0) -> float:
     """The worst error, as a share of its result's largest element. A wrong output or gradient is an AssertionError."""
     inputs = draw_inputs(case, device, packed, seed)
-    actual = _results(case, inputs)
+    actual = results_of(case, inputs)
     with float64_oracle():
-        expected = _results(case, [tensor(x.numpy()) for x in inputs])
+        expected = results_of(case, [tensor(x.numpy()) for x in inputs])
     rounded = any(x.packed_f16 for x in (*inputs, *actual.values()))
     worst = max(assert_close(f"{case.name}: {name}", y, expected[name].numpy(), rounded) for name, y in actual.items())
     if case.has_gradient:
@@ -46,10 +46,10 @@ def compile_ahead(case: Case, gpu: Gpu, packed: bool) -> None:
     """Set the compiler's threads to work on the case's pipelines. A recording waits for none of them."""
     with gpu.record(), suppress(UserError):  # a case that reads a value ends there
         inputs = draw_inputs(case, gpu, packed)
-        _results(case, [ops.copy(x) for x in inputs])
+        results_of(case, [ops.copy(x) for x in inputs])
 
 
-def _results(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+def results_of(case: Case, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     rng = np.random.default_rng(1)
     with Tape() as tape:
         outputs = as_list(case.function(*inputs))

@@ -12,6 +12,8 @@ def _raised(a: np.ndarray, b: np.ndarray | float) -> np.ndarray:
     """NumPy's power is a hundred times slower on a negative base, so a whole power takes the sign apart."""
     if isinstance(b, np.ndarray) or b < 3 or b % 1:
         return np.asarray(np.power(a, b))
+    if b == 3:
+        return np.asarray(np.square(a, dtype=np.result_type(a, b)) * a)
     return np.asarray(np.abs(a) ** (b - 1) * a if b % 2 else np.abs(a) ** b)
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nanogpt_gpu.blocks import blockwise, copied, copy_into
 from nanogpt_gpu.ops.elementwise import IDENTITY, evaluate
 from nanogpt_gpu.ops.strides import numbered, stored_strides
 from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two
@@ -23,39 +24,49 @@ def whole(shape: Shape) -> list[range]:
     return [range(size) for size in shape]
 
 
-def _slices(window: Window) -> tuple[slice, ...]:
-    return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in window)
+def _slices(window: Window) -> tuple[Any, ...]:
+    return *(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in window), ...
 
 
 @kernel("Reshape", "cpu")
 def _reshape_numpy(x: np.ndarray) -> np.ndarray:
-    return x.copy()  # `run` gives it the output's shape
+    return copied(x)  # `run` gives it the output's shape
 
 
 @kernel("Transpose", "cpu")
 def transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
+    if axes[-1] == x.ndim - 1:
+        return copied(x.transpose(axes))
     y = np.empty([x.shape[axis] for axis in axes], x.dtype)
-    strip = y.shape[-1] if axes[-1] == x.ndim - 1 else max(STRIP, (1 << 16) * y.shape[-1] // y.size)
-    for start in range(0, y.shape[-1], strip):  # so that the rows being read stay in the cache
-        y[..., start : start + strip] = x.transpose(axes)[..., start : start + strip]
+    blockwise(_copy_in_strips, y, x.transpose(axes), whole=axes.index(x.ndim - 1))
     return y
+
+
+def _copy_in_strips(y: np.ndarray, x: np.ndarray) -> None:
+    """So that the rows being read stay in the cache."""
+    strip = max(STRIP, (1 << 14) * y.shape[-1] // y.size)
+    for start in range(0, y.shape[-1], strip):
+        y[..., start : start + strip] = x[..., start : start + strip]
 
 
 @kernel("Slice", "cpu")
 def _slice_numpy(x: np.ndarray, *, window: Window) -> np.ndarray:
-    return np.array(x[_slices(window)])
+    return copied(x[_slices(window)])
 
 
 @kernel("Pad", "cpu")
 def _pad_numpy(x: np.ndarray, *, shape: Shape, window: Window) -> np.ndarray:
     y = np.zeros(shape, x.dtype)
-    y[_slices(window)] = x
+    copy_into(y[_slices(window)], x)
     return y
 
 
 @kernel("Concat", "cpu")
 def _concat_numpy(*parts: np.ndarray, axis: int, windows: Sequence[Window]) -> np.ndarray:
-    return np.concatenate(parts, axis)
+    y = np.empty([r.stop for r in windows[-1]], np.result_type(*parts))
+    for x, window in zip(parts, windows, strict=True):
+        copy_into(y[_slices(window)], x)
+    return y
 
 
 @kernel("Reshape", "webgpu")

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from nanogpt_gpu.blocks import by_rows
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
-from nanogpt_gpu.ops.reducing import reduce_axis
+from nanogpt_gpu.ops.reducing import max_along, reduce_axis, sum_along
 from nanogpt_gpu.ops.rows import RowLayout, row_layout
 from nanogpt_gpu.ops.shards import rows_of, shards_of
 from nanogpt_gpu.registry import fault_of, kernel, launch, run
@@ -57,16 +58,18 @@ def _check(op: str, x: Tensor, labels: Tensor, ignored: int) -> None:
 def _cross_entropy_numpy(
     logits: np.ndarray, labels: np.ndarray, *, ignored: int, smoothing: float
 ) -> tuple[np.ndarray, ...]:
-    x, counted = logits.reshape(labels.size, -1), labels.ravel() != ignored
-    rows = np.arange(len(x))
-    peak, target = x[rows, x.argmax(-1)], x[rows, labels.ravel() * counted]  # `max` is slower on short rows
-    odds = x - peak[:, None]
-    total = np.exp(odds, out=odds).sum(-1)
-    if smoothing:
-        target = (1 - smoothing) * target + smoothing * x.mean(-1)
-    losses = np.where(counted, np.log(total) + (peak - target), 0)
-    count = np.maximum(counted.sum(dtype=x.dtype), 1)
-    return losses.sum() / count, count, np.stack([peak, 1 / total, losses, counted], -1)
+    @by_rows
+    def stats_of(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        counted, peak = labels != ignored, max_along(x, -1)
+        target, odds = np.take_along_axis(x, labels * counted, -1), x - peak
+        total = sum_along(np.exp(odds, out=odds), -1)
+        if smoothing:
+            target = (1 - smoothing) * target + smoothing * x.mean(-1, keepdims=True)
+        return np.hstack([peak, 1 / total, np.where(counted, np.log(total) + (peak - target), 0), counted])
+
+    stats = stats_of(logits.reshape(labels.size, -1), labels.reshape(-1, 1))
+    count = np.maximum(stats[:, 3].sum(), 1)
+    return stats[:, 2].sum() / count, count, stats
 
 
 @kernel("EfficientScatterSub", "cpu")
@@ -81,12 +84,20 @@ def _scatter_sub_numpy(
     smoothing: float,
 ) -> np.ndarray:
     """`x` holds probabilities or, given `stats`, logits; then `dy` is the gradient of the mean loss."""
-    x, counted = x.reshape(labels.size, -1), labels.ravel() != ignored
-    out: np.ndarray = (x if stats is None else np.exp(x - stats[:, :1]) * stats[:, 1:2]) - smoothing / x.shape[1]
-    out[np.arange(len(x)), labels.ravel() * counted] -= 1 - smoothing
-    out *= dy.reshape(-1, 1) if count is None else dy / count
-    out[~counted] = 0
-    return out
+
+    @by_rows
+    def gradient(x: np.ndarray, labels: np.ndarray, dy: np.ndarray, stats: np.ndarray | None) -> np.ndarray:
+        counted = labels.ravel() != ignored
+        out: np.ndarray = x.copy() if stats is None else np.exp(x - stats[:, :1]) * stats[:, 1:2]
+        if smoothing:
+            out -= smoothing / x.shape[1]
+        out[np.arange(len(x)), labels.ravel() * counted] -= 1 - smoothing
+        out *= dy
+        out[~counted] = 0
+        return out
+
+    dy = dy.reshape(-1, 1) if count is None else dy / count
+    return gradient(x.reshape(labels.size, -1), labels.reshape(-1, 1), dy, stats)
 
 
 def _params(x: Tensor, rows: range, labels: Tensor, ignored: int, smoothing: float) -> dict[str, float]:

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from nanogpt_gpu.blocks import by_rows
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import require_floats
 from nanogpt_gpu.ops.elementwise import copy
@@ -44,17 +45,21 @@ class Dropout:
     def scale(self) -> float:
         return 65536 / (65536 - self.threshold)
 
-    def keeps(self, shape: Shape) -> np.ndarray:
-        """The mask, as random.wgsl computes it: each hash serves two neighbours in a padded row."""
-        width, seed = shape[-1] if shape else 1, self.seed.numpy().ravel()
-        start = int(seed[2:].sum()) * _hashes(shape) // self.sequences
-        bits = random_bits(seed[:2], self.site, np.arange(_hashes(shape), dtype=np.uint32) + np.uint32(start % 2**32))
-        return (bits.view(np.uint16).reshape(-1, padded(width))[:, :width] >= self.threshold).reshape(shape)
-
     def apply(self, x: np.ndarray) -> np.ndarray:
-        y = np.asarray(x * self.scale)
-        y.view(f"i{y.itemsize}")[...] *= self.keeps(x.shape)  # on the bits, so that a dropped infinity is 0 too
-        return y
+        """The mask is the one that random.wgsl computes: each hash serves two neighbours in a padded row."""
+        seed, width = self.seed.numpy().ravel(), x.shape[-1] if x.ndim else 1
+        start, in_a_row = int(seed[2:].sum()) * _hashes(x.shape) // self.sequences, padded(width) // 2
+        key, columns = _key(seed[:2], self.site), np.arange(in_a_row, dtype=np.uint32) * np.uint32(GOLDEN)
+
+        @by_rows
+        def masked(x: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+            keeps = _mix(firsts * np.uint32(GOLDEN) + key + columns).view(np.uint16)[..., :width] >= self.threshold
+            y: np.ndarray = x * self.scale
+            y.view(f"i{y.itemsize}")[...] *= keeps  # on the bits, so that a dropped infinity is 0 too
+            return y
+
+        firsts = np.arange(start, start + _hashes(x.shape), in_a_row).astype(np.uint32)
+        return masked(np.atleast_1d(x), firsts.reshape(*x.shape[:-1], 1)).reshape(x.shape)
 
 
 def _hashes(shape: Shape) -> int:
@@ -62,9 +67,12 @@ def _hashes(shape: Shape) -> int:
 
 
 def random_bits(seed: np.ndarray, site: int, indices: np.ndarray) -> np.ndarray:
+    return _mix(indices.astype(np.uint32, copy=False) * np.uint32(GOLDEN) + _key(seed, site))
+
+
+def _key(seed: np.ndarray, site: int) -> np.ndarray:
     first, second = seed.astype(np.uint32).reshape(2, 1)
-    key = _mix(_mix(_mix(first + np.uint32(GOLDEN)) + second) + np.uint32(site))
-    return _mix(indices.astype(np.uint32, copy=False) * np.uint32(GOLDEN) + key)
+    return _mix(_mix(_mix(first + np.uint32(GOLDEN)) + second) + np.uint32(site))
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ PROGRAM = Program("ops/elementwise.wgsl")
 QUADS_PER_THREAD = 2  # enough loads in flight to fill the memory bus
 NAMES = ascii_lowercase[:MOST_OPERANDS]  # of the operands in the template
 
-IDENTITY = Formula("a", "a", np.array)
+IDENTITY = Formula("a", "a")  # on NumPy it is a view, which `run` copies
 SCALE = Formula("a, b", "a * b", np.multiply)
 
 
@@ -64,8 +64,8 @@ def _in_one_buffer(a: Tensor, b: Tensor) -> bool:
 
 @kernel("Elementwise", "cpu")
 def _elementwise_numpy(*operands: Any, formula: Formula, shape: Shape, label: str) -> np.ndarray:
-    result = np.asarray(formula.numpy(*operands))
-    return result if result.shape == shape else np.broadcast_to(result, shape).copy()
+    result = np.asarray(operands[0] if formula is IDENTITY else formula.numpy(*operands))
+    return result if result.shape == shape and formula is not IDENTITY else np.broadcast_to(result, shape)
 
 
 @kernel("Elementwise", "webgpu")

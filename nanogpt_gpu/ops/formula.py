@@ -3,11 +3,12 @@
 import re
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
 
+from nanogpt_gpu.blocks import blockwise
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.registry import leaving_float64, run
 from nanogpt_gpu.runtime import user_code
@@ -32,7 +33,7 @@ class Formula:
         if not 1 <= len(self.operands) <= MOST_OPERANDS:
             raise UserError(f"Formula: there must be 1 to {MOST_OPERANDS} operands, not {len(self.operands)}.")
         self.text = wgsl.strip()
-        self.numpy: Callable[..., Any] = numpy or self._no_twin
+        self.numpy: Callable[..., Any] = partial(blockwise, numpy) if numpy else self._no_twin
         bare = re.sub("//.*", "", wgsl).strip().rstrip(";")
         self._is_expression = not re.search(r"\breturn\b", bare)
         if self._is_expression and (not bare or ";" in bare):
@@ -41,7 +42,7 @@ class Formula:
         caller = sys._getframe(1)
         if user_code.is_users(caller):
             self._code = user_code.marked(self._code, caller.f_code.co_filename, caller.f_lineno)
-            self.numpy = guarded_twin(self.numpy)
+            self.numpy = guarded_twin(numpy or self._no_twin)
         self.wgsl = self.define()
 
     def define(self, name: str = "formula", element: str = "f32") -> str:

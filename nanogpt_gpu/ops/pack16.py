@@ -44,7 +44,8 @@ def _convert(x: Tensor, scaling: float, packed_f16: bool) -> Tensor:
 @kernel("Pack16", "cpu")
 @kernel("Unpack16", "cpu")
 def _convert_numpy(x: np.ndarray, *, scaling: float) -> np.ndarray:
-    return np.asarray(x * scaling)  # `run` rounds a packed output through float16
+    """`run` rounds a packed output."""
+    return np.broadcast_to(x, x.shape) if scaling == 1 else np.asarray(SCALE.numpy(x, scaling))
 
 
 @kernel("Pack16", "webgpu")

@@ -1,11 +1,12 @@
 """The kernel that sums, or takes the maximum, along one axis."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from nanogpt_gpu.blocks import blockwise
 from nanogpt_gpu.ops.elementwise import in_format_of
 from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
@@ -15,6 +16,7 @@ from nanogpt_gpu.tensors import Shape, Tensor, padded
 Reduction: TypeAlias = Literal["sum", "max"]
 PROGRAM = Program("ops/reducing.wgsl")
 BUSY_THREADS = 1 << 16  # about what it takes to fill a large GPU's memory bus
+LONG_ROW, MANY_ROWS = 4096, 128
 LONGEST_LOOP = 256  # a thread that would loop longer shares the work with other workgroups
 
 
@@ -33,22 +35,37 @@ def bias_gradient(bias: Tensor | None, dy: Tensor, needs: Needs) -> Tensor | Non
     return run("Reduce", needs.output(bias), dy.view((dy.rows, dy.width)), needs.addend(bias), how="sum", axis=0)
 
 
+def sum_along(x: np.ndarray, axis: int) -> np.ndarray:
+    """`sum`, keeping the axis. On rows `einsum` is quicker, and until they are long it rounds as little."""
+    if axis in (-1, x.ndim - 1) and x.shape[-1] <= LONG_ROW:
+        return np.asarray(np.einsum("...i->...", x)[..., None])
+    return np.asarray(x.sum(axis, keepdims=True))
+
+
+def max_along(x: np.ndarray, axis: int) -> np.ndarray:
+    """`max`, keeping the axis. On many rows, finding its place is quicker."""
+    if axis in (-1, x.ndim - 1) and x.size >= MANY_ROWS * x.shape[-1]:
+        return np.take_along_axis(x, x.argmax(-1, keepdims=True), -1)
+    return np.asarray(x.max(axis, keepdims=True))
+
+
 @kernel("Reduce", "cpu")
 def _reduce_numpy(x: np.ndarray, addend: np.ndarray | None, *, how: Reduction, axis: int) -> np.ndarray:
-    result: np.ndarray = x.sum(axis, keepdims=True) if how == "sum" else x.max(axis, keepdims=True)
+    along = partial(sum_along if how == "sum" else max_along, axis=axis)
+    result: np.ndarray = blockwise(along, x, whole=axis) if axis else along(x)  # columns would make thin blocks
     return result if addend is None else result + addend
 
 
 @kernel("Reduce", "webgpu")
 def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction, axis: int) -> None:
     groups, lanes, pieces_shape, params = _lay_out(x.shape, axis)
-    partial = x.new(pieces_shape, packed_f16=False) if pieces_shape else out
+    pieces = x.new(pieces_shape, packed_f16=False) if pieces_shape else out
     launch(
-        PROGRAM, groups, {"x": x, "addend": addend if partial is out else None}, {"out": partial}, params,
+        PROGRAM, groups, {"x": x, "addend": addend if pieces is out else None}, {"out": pieces}, params,
         label="Reduce", how=how, lanes=lanes, along_rows=axis == x.ndim - 1,
     )  # fmt: skip
-    if partial is not out:
-        reduce_wgsl(out, partial, addend, how=how, axis=1)
+    if pieces is not out:
+        reduce_wgsl(out, pieces, addend, how=how, axis=1)
 
 
 @lru_cache(maxsize=4096)

@@ -1,9 +1,12 @@
 """RMSNorm and RMSNormGrad. LayerNorm is the same pair, on rows that are first centred."""
 
+from typing import Any
+
 import numpy as np
 
+from nanogpt_gpu.blocks import by_rows
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
-from nanogpt_gpu.ops.reducing import bias_gradient, reduce_wgsl
+from nanogpt_gpu.ops.reducing import bias_gradient, reduce_wgsl, sum_along
 from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.programs import Program
@@ -88,10 +91,11 @@ def row_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def centred(x: np.ndarray) -> np.ndarray:
-    return np.asarray(x - row_mean(x, np.ones(x.shape[-1], x.dtype)))  # quicker than `mean`
+    return np.asarray(x - sum_along(x, -1) / x.shape[-1])
 
 
 @kernel("RMSNorm", "cpu")
+@by_rows
 def rms_norm_numpy(
     x: np.ndarray, gamma: np.ndarray | None, shift: np.ndarray | None, *, eps: float, offset: float, centre: bool
 ) -> np.ndarray:
@@ -115,15 +119,20 @@ def rms_norm_grad_numpy(
     offset: float,
     centre: bool,
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    x = centred(x) if centre else x
-    r = (row_mean(x, x) + eps) ** -0.5
-    g = dy if gamma is None else dy * (offset + gamma)
-    dx = x * (-r * r * row_mean(g, x))
-    dx += centred(g) if centre else g
-    dx *= r
-    if addend is not None:
-        dx += addend
-    return dx, None if gamma is None else r.ravel() @ (dy * x).reshape(-1, gamma.size)
+    @by_rows
+    def gradients(dy: np.ndarray, x: np.ndarray, addend: np.ndarray | None) -> tuple[Any, ...]:
+        x = centred(x) if centre else x
+        r = (row_mean(x, x) + eps) ** -0.5
+        g = dy if gamma is None else dy * (offset + gamma)
+        dx = x * (-r * r * row_mean(g, x))
+        dx += centred(g) if centre else g
+        dx *= r
+        if addend is not None:
+            dx += addend
+        return dx, r, None if gamma is None else dy * x
+
+    dx, r, moments = gradients(dy, x, addend)
+    return dx, None if gamma is None else r.ravel() @ moments.reshape(-1, gamma.size)
 
 
 @kernel("RMSNorm", "webgpu")

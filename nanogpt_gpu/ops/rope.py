@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nanogpt_gpu.blocks import blockwise
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats, require_ids
 from nanogpt_gpu.ops.rms_norm import rms_norm, row_mean
@@ -139,11 +140,14 @@ def rope_numpy(
     turns = turns.conj() if how.backward else turns
     pairs = how.cache.rotary_dim // 2
 
-    def rotate(y: np.ndarray) -> np.ndarray:
+    def rotate(x: np.ndarray, r: np.ndarray, turns: np.ndarray) -> np.ndarray:
+        y: np.ndarray = np.multiply(x, r, order="C")
         if how.interleaved:
             y[..., : 2 * pairs].view(turns.dtype)[...] *= turns
         else:
-            rotated = (y[..., :pairs] + 1j * y[..., pairs : 2 * pairs]) * turns
+            rotated = np.empty_like(y[..., :pairs], turns.dtype)
+            rotated.real, rotated.imag = y[..., :pairs], y[..., pairs : 2 * pairs]
+            rotated *= turns
             y[..., :pairs], y[..., pairs : 2 * pairs] = rotated.real, rotated.imag
         return y
 
@@ -155,7 +159,7 @@ def rope_numpy(
     else:
         rs = np.split(scales, [q.size // q.shape[-1]])
         xs = [dy - y * row_mean(dy, y) for dy, y in zip(xs, (q_saved, k_saved), strict=False) if y is not None]
-    ys = [rotate(np.multiply(x, r.reshape(*x.shape[:-1], 1), order="C")) for x, r in zip(xs, rs, strict=False)]
+    ys = [blockwise(rotate, x, r.reshape(*x.shape[:-1], 1), turns, whole=-1) for x, r in zip(xs, rs, strict=False)]
     return ys[0], None if k is None else ys[1], np.concatenate(rs, axis=None)
 
 

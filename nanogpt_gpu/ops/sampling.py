@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nanogpt_gpu.blocks import by_rows
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import require_floats
 from nanogpt_gpu.ops.dropout import random_bits
@@ -66,21 +67,34 @@ def check_count(name: str, count: int, least: int, most: int | None = None) -> N
 def _sample_numpy(
     logits: np.ndarray, seed: np.ndarray | None, *, temperature: float, top_k: int, top_p: float, choices: int
 ) -> np.ndarray:
+    @by_rows
+    def draw(x: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+        tokens = x.argmax(-1, keepdims=True)
+        sound = np.isfinite(np.take_along_axis(x, tokens, -1))
+        if seed is not None:  # the largest logit after adding Gumbel noise is a draw from the softmax
+            rows, columns = np.divmod(np.flatnonzero(x >= _lowest_allowed(x, temperature, top_k, top_p)), choices)
+            uniform = ((random_bits(seed, 0, firsts[rows, 0] + columns) >> 9) + 0.5) / 2**23
+            noisy = np.full(x.shape, -np.inf)
+            noisy[rows, columns] = x[rows, columns] - temperature * np.log(-np.log(uniform))
+            tokens = noisy.argmax(-1, keepdims=True)
+        return np.where(sound, tokens, NO_TOKEN)
+
     x = logits.reshape(-1, logits.shape[-1])[:, :choices]
-    sound = np.isfinite(x.max(-1))
-    if top_k:
-        x = np.where(x >= np.partition(x, -top_k)[:, -top_k, None], x, -np.inf)
-    if top_p < 1:
-        ranked = np.sort(x)[:, ::-1]
-        ranked = ranked[:, : max(1, np.count_nonzero(x > -np.inf, -1).max())]
-        short = softmax_numpy(ranked / temperature).cumsum(-1, np.float64)[:, :-1] < top_p
-        x = np.where(x >= np.take_along_axis(ranked, short.sum(-1, keepdims=True), -1), x, -np.inf)
-    if seed is not None:  # the largest logit after adding Gumbel noise is a draw from the softmax
-        allowed = np.flatnonzero(x > -np.inf)
-        uniform = ((random_bits(seed, 0, allowed) >> 9) + 0.5) / 2**23
-        x = x.astype(np.float64, order="C")
-        x.ravel()[allowed] -= temperature * np.log(-np.log(uniform))
-    return np.where(sound, x.argmax(-1), NO_TOKEN)
+    return draw(x, choices * np.arange(len(x))[:, None])
+
+
+def _lowest_allowed(x: np.ndarray, temperature: float, top_k: int, top_p: float) -> np.ndarray | float:
+    """The logit at which each row is cut off."""
+    if not top_k and top_p == 1:
+        return -np.inf
+    lowest = np.partition(x, -top_k)[:, -top_k, None] if top_k else -np.inf
+    if top_p == 1:
+        return lowest
+    most = max(1, np.count_nonzero(x >= lowest, -1).max())  # more than top_k, where some tie
+    ranked = np.sort(np.partition(x, -most)[:, -most:] if top_k else x)[:, ::-1]
+    ranked = np.where(ranked >= lowest, ranked, -np.inf)
+    short = softmax_numpy(ranked / temperature).cumsum(-1, np.float64)[:, :-1] < top_p
+    return np.asarray(np.maximum(lowest, np.take_along_axis(ranked, short.sum(-1, keepdims=True), -1)))
 
 
 @kernel("Sample", "webgpu")

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from nanogpt_gpu.blocks import by_rows
 from nanogpt_gpu.ops.arguments import positive_axis, require_floats
+from nanogpt_gpu.ops.reducing import max_along, sum_along
 from nanogpt_gpu.ops.rows import row_layout
 from nanogpt_gpu.registry import kernel, launch, run
 from nanogpt_gpu.runtime.programs import Program
@@ -21,17 +23,19 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 @kernel("Softmax", "cpu")
+@by_rows
 def softmax_numpy(x: np.ndarray, *, axis: int = -1) -> np.ndarray:
-    y: np.ndarray = x - x.max(axis, keepdims=True)
+    y: np.ndarray = x - max_along(x, axis)
     np.exp(y, out=y)
-    y /= y.sum(axis, keepdims=True)
+    y /= sum_along(y, axis)
     return y
 
 
 @kernel("SoftmaxGrad", "cpu")
+@by_rows
 def _softmax_grad_numpy(y: np.ndarray, dy: np.ndarray, *, axis: int) -> np.ndarray:
     dx: np.ndarray = y * dy
-    np.subtract(dy, dx.sum(axis, keepdims=True), out=dx)
+    np.subtract(dy, sum_along(dx, axis), out=dx)
     dx *= y
     return dx
 

@@ -8,6 +8,10 @@ from nanogpt_gpu.ops.formula import Formula
 GELU_SCALE, GELU_CUBIC = 0.7978845608028654, 0.044715  # the first is sqrt(2 / pi)
 
 
+def _positive_part(x: np.ndarray) -> np.ndarray:
+    return x.clip(0, np.inf)  # three times as fast as `maximum` with a number
+
+
 def _gelu_tanh(x: np.ndarray) -> np.ndarray:
     return np.asarray(np.tanh(GELU_SCALE * x * (1 + GELU_CUBIC * x * x)))
 
@@ -24,13 +28,13 @@ def _silu_backward(x: np.ndarray, dy: np.ndarray) -> np.ndarray:
 
 relu = Elementwise(
     "relu",
-    Formula("x", "positive_part(x)", lambda x: np.maximum(x, 0)),
+    Formula("x", "positive_part(x)", _positive_part),
     Formula("y, dy", "select(0.0, dy, y > 0)", lambda y, dy: dy * (y > 0)),
     keeps_zero=True,
 )
 relu2 = Elementwise(
     "relu2",
-    Formula("x", "positive_part(x) * positive_part(x)", lambda x: np.maximum(x, 0) ** 2),
+    Formula("x", "positive_part(x) * positive_part(x)", lambda x: _positive_part(x) ** 2),
     Formula("y, dy", "2 * sqrt(y) * dy", lambda y, dy: np.sqrt(y) * 2 * dy),
     keeps_zero=True,
 )

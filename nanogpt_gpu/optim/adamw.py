@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nanogpt_gpu.blocks import by_rows
 from nanogpt_gpu.optim.segment import Segment
 from nanogpt_gpu.registry import kernel, launch, run
 from nanogpt_gpu.rounding import rounded_to_f16
@@ -37,13 +38,18 @@ def _adamw_numpy(
     betas: tuple[float, float],
 ) -> tuple[()]:
     factor, share, correction1, correction2 = orders
+
+    @by_rows
+    def update(values: np.ndarray, mean: np.ndarray, square: np.ndarray, g: np.ndarray, rates: np.ndarray) -> None:
+        g, rate = g * factor, rates[:, :1] * share
+        mean += (1 - betas[0]) * (g - mean)
+        square += (1 - betas[1]) * (g * g - square)
+        values *= 1 - rate * rates[:, 1:]
+        values -= rate / correction1 * mean / (np.sqrt(square / correction2) + EPS)
+
     if factor == 0:
         return ()
-    g, rate = gradients * factor, rates[:, :1] * share
-    mean += (1 - betas[0]) * (g - mean)
-    square += (1 - betas[1]) * (g * g - square)
-    values *= 1 - rate * rates[:, 1:]
-    values -= rate / correction1 * mean / (np.sqrt(square / correction2) + EPS)
+    update(values, mean, square, gradients, rates)
     if packed is not None:
         packed[...] = rounded_to_f16(values)
     return ()
