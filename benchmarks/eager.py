@@ -32,6 +32,7 @@ def microseconds(function: Callable[[], ng.Tensor], calls: int, wait: bool) -> f
 
 def eager_ops() -> dict[str, Callable[[], ng.Tensor]]:
     x, bias = ng.tensor(np.ones((32, 32))), ng.tensor(np.ones(32))
+    batch, weight = ng.tensor(np.ones((1, 32, 32))), ng.tensor(np.ones((32, 96)))
     return {
         "x + x": lambda: x + x,
         "x + bias": lambda: x + bias,
@@ -40,6 +41,10 @@ def eager_ops() -> dict[str, Callable[[], ng.Tensor]]:
         "rms_norm(x)": lambda: ops.rms_norm(x),
         "softmax(x)": lambda: ops.softmax(x),
         "x @ x": lambda: x @ x,
+        "x.mean(0)": lambda: x.mean(0),
+        "argmax(x)": lambda: ops.argmax(x),
+        "dropout(x, 0.1)": lambda: ops.dropout(x, 0.1),
+        "qkv(x, w, 4)": lambda: ops.qkv(batch, weight, 4)[0],
     }
 
 

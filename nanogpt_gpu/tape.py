@@ -23,7 +23,7 @@ ASSIGNED = "A tensor was assigned after the tape recorded it. Call gradient() be
 _open_tapes: ContextVar[tuple["Tape", ...]] = ContextVar("open_tapes", default=())
 
 
-@dataclass
+@dataclass(slots=True)
 class Needs:
     """What the tape tells a backward function."""
 
@@ -49,7 +49,7 @@ class Needs:
 Backward: TypeAlias = Callable[[Any, Needs], Gradients]
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     outputs: tuple[Tensor, ...]
     inputs: Sequence[object]
@@ -146,7 +146,7 @@ class Tape:
                 unused.difference_update(used)
 
         for entry, finished in reversed(path):
-            if not any(y in gathered for y in entry.outputs):
+            if gathered.keys().isdisjoint(entry.outputs):
                 continue
             if any(x.version != version for x, version in entry.versions.items()):
                 raise UserError(ASSIGNED)

@@ -52,6 +52,24 @@ def test_two_ranks_follow_one(device, run, request):
 
 
 @pytest.mark.slow
+def test_a_sum_of_more_pieces_than_are_read_ahead(device, request):
+    name, kernels = ("cpu", "auto") if device is devices.CPU else request.getfixturevalue("adapter")
+    program = f"""
+from nanogpt_gpu.training.ranks import join_ranks
+ranks = join_ranks()
+import numpy as np, nanogpt_gpu as ng
+from nanogpt_gpu.training.mpi import PIECE_ROWS, PIECES_AHEAD
+ng.set_device({name!r}, {kernels!r})
+values = np.arange(8.0 * (PIECE_ROWS * (PIECES_AHEAD + 2) + 3)).reshape(-1, 8)
+flat, loss = ng.tensor(values * (ranks.index + 1)), ng.tensor(ranks.index + 0.25)
+ranks.sum([flat, loss])
+print(np.array_equal(flat.numpy(), 3 * values), loss.item())
+"""
+    output = subprocess.check_output([MPIEXEC, "-n", "2", sys.executable, "-c", program], text=True, timeout=120)
+    assert (output.count("True"), output.count("1.5")) == (2, 2), output
+
+
+@pytest.mark.slow
 def test_killing_one_rank_ends_the_job_and_one_rank_resumes_it(run):
     import psutil
 

@@ -84,6 +84,18 @@ def test_packed_words_hold_the_even_element_low_and_zeros_after_each_row(gpu):
     assert not np.frombuffer(gpu.read(ops.exp(x).data), "<u2").reshape(2, -1)[:, 3:].any()
 
 
+def test_reads_keep_their_own_values_in_any_order_and_when_asked_twice(device):
+    """Reads of one size take turns with the same staging buffers."""
+    x, reads = ng.tensor(np.zeros(8)), []
+    for value in range(4):
+        x.assign(float(value))
+        reads.append(x.numpy_later())
+    first = reads[2]()
+    assert_array_equal(x + 10, np.full(8, 13))
+    assert [read()[0] for read in (reads[1], reads[2], reads[3], reads[0], reads[1])] == [1, 2, 3, 0, 1]
+    assert_array_equal(first, np.full(8, 2))
+
+
 def test_overflow_packs_to_infinity_and_nan_is_kept(device):
     """The dynamic loss scale depends on both."""
     packed = ops.pack16(ng.tensor([65504.0, 7e4, -7e4, 3e38, np.inf, np.nan]))

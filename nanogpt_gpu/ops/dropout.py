@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from nanogpt_gpu.tape import record
 from nanogpt_gpu.tensors import I32, Shape, Tensor, in_float64, padded, tensor
 
 PROGRAM = Program("ops/dropout.wgsl", access="octet", exceptions={"seed": "uniform"})
+NEXT_SEED = Program("ops/next_seed.wgsl", access="scalar")
 GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: multiplying by it spreads consecutive indices
 
 _counters: dict[Device, Tensor] = {}  # (seed, draws) for ops that are given only a rate
@@ -99,11 +99,6 @@ def _counter(device: Device) -> Tensor:
     return _counters[device]
 
 
-@cache  # an upload on each call would cost a submit
-def _one_draw(device: Device) -> Tensor:
-    return tensor([0, 1], device=device)
-
-
 def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout | None:
     """What an op's `dropout` means for the batch `x`. A bare rate draws a new mask on each call, replayed or not."""
     rate = dropout.rate if isinstance(dropout, Dropout) else dropout or 0.0
@@ -116,10 +111,14 @@ def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout |
         if not isinstance(seed, Tensor) or seed.dtype != I32 or seed.size not in (2, 3) or seed.rows > 1:
             raise UserError(f"{op}: a dropout seed is a tensor of the integers (seed, step) or (seed, step, first).")
         return replace(dropout, sequences=len(x) if x.ndim > 1 else 1)
-    counter = _counter(CPU if in_float64.get() else x.device)
-    seed = counter + _one_draw(counter.device)
-    counter.assign(seed)
-    return Dropout(rate, seed)
+    return Dropout(rate, next_seed(_counter(CPU if in_float64.get() else x.device)))
+
+
+def next_seed(counter: Tensor) -> Tensor:
+    """It is on the tape so that `checkpoint` sees the counter change."""
+    seed = record(run("NextSeed", counter.new(), counter), (counter,), lambda *_: (None,))
+    counter.mark_changed()
+    return seed
 
 
 def seed_of(mask: Dropout | None) -> Tensor | None:
@@ -149,6 +148,17 @@ def drop_sequences(x: Tensor, rate: Dropout | float | None) -> Tensor:
     ones = x.new((len(x), *[1] * max(1, x.ndim - 1)), packed_f16=False).filled(1.0)
     kept = dropout(ones, rate)
     return x * (kept if x.ndim > 1 else kept.reshape(-1))
+
+
+@kernel("NextSeed", "cpu")
+def _next_seed_numpy(counter: np.ndarray) -> np.ndarray:
+    counter[1] += 1
+    return counter.copy()
+
+
+@kernel("NextSeed", "webgpu")
+def _next_seed_wgsl(seed: Tensor, counter: Tensor) -> None:
+    launch(NEXT_SEED, 1, {}, {"seed": seed, "counter": counter}, {}, label="NextSeed", threads=padded(seed.width))
 
 
 @kernel("Dropout", "cpu")

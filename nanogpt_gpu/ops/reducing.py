@@ -20,10 +20,10 @@ LONG_ROW, MANY_ROWS = 4096, 128
 LONGEST_LOOP = 256  # a thread that would loop longer shares the work with other workgroups
 
 
-def reduce_axis(how: Reduction, x: Tensor, axis: int) -> Tensor:
+def reduce_axis(how: Reduction, x: Tensor, axis: int, divisor: int = 1) -> Tensor:
     """An f32 tensor whose `axis` has size 1. The tape sees nothing."""
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return run("Reduce", x.new(shape, packed_f16=False), x, None, how=how, axis=axis)
+    return run("Reduce", x.new(shape, packed_f16=False), x, None, how=how, axis=axis, divisor=divisor)
 
 
 def bias_gradient(bias: Tensor | None, dy: Tensor, needs: Needs) -> Tensor | None:
@@ -50,22 +50,27 @@ def max_along(x: np.ndarray, axis: int) -> np.ndarray:
 
 
 @kernel("Reduce", "cpu")
-def _reduce_numpy(x: np.ndarray, addend: np.ndarray | None, *, how: Reduction, axis: int) -> np.ndarray:
+def _reduce_numpy(
+    x: np.ndarray, addend: np.ndarray | None, *, how: Reduction, axis: int, divisor: int = 1
+) -> np.ndarray:
     along = partial(sum_along if how == "sum" else max_along, axis=axis)
     result: np.ndarray = blockwise(along, x, whole=axis) if axis else along(x)  # columns would make thin blocks
+    result = result if divisor == 1 else result / divisor
     return result if addend is None else result + addend
 
 
 @kernel("Reduce", "webgpu")
-def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction, axis: int) -> None:
+def reduce_wgsl(out: Tensor, x: Tensor, addend: Tensor | None, *, how: Reduction, axis: int, divisor: int = 1) -> None:
     groups, lanes, pieces_shape, params = _lay_out(x.shape, axis)
     pieces = x.new(pieces_shape, packed_f16=False) if pieces_shape else out
+    divides = divisor != 1 and pieces is out
+    params = {**params, "divisor": float(divisor)} if divides else params
     launch(
         PROGRAM, groups, {"x": x, "addend": addend if pieces is out else None}, {"out": pieces}, params,
-        label="Reduce", how=how, lanes=lanes, along_rows=axis == x.ndim - 1,
+        label="Reduce", how=how, lanes=lanes, along_rows=axis == x.ndim - 1, divides=divides,
     )  # fmt: skip
     if pieces is not out:
-        reduce_wgsl(out, pieces, addend, how=how, axis=1)
+        reduce_wgsl(out, pieces, addend, how=how, axis=1, divisor=divisor)
 
 
 @lru_cache(maxsize=4096)

@@ -46,9 +46,9 @@ fn compute(group: u32, thread: u32) {
   if (lane != 0 || result >= p.results) { return; }
 {% if along_rows %}
   value = combine(value, value.zwxy);
-  store_out(2 * result, vec4f(combine(value, value.yxwz).x, 0, 0, 0));
+  store_out(2 * result, vec4f(combine(value, value.yxwz).x{{ " / p.divisor" if divides }}, 0, 0, 0));
   store_out(2 * result + 1, vec4f());
 {% else %}
-  store_out(result, value{{ " + load_addend(result)" if addend }});
+  store_out(result, value{{ " / p.divisor" if divides }}{{ " + load_addend(result)" if addend }});
 {% endif %}
 }

@@ -6,7 +6,7 @@ import numpy as np
 
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import positive_axis, require_floats
-from nanogpt_gpu.ops.elementwise import IDENTITY, evaluate
+from nanogpt_gpu.ops.elementwise import IDENTITY, SCALE, evaluate
 from nanogpt_gpu.ops.formula import Formula
 from nanogpt_gpu.ops.reducing import Reduction, reduce_axis
 from nanogpt_gpu.registry import run
@@ -18,14 +18,23 @@ SHARE = Formula("hits, count, dy", "hits / count * dy", lambda hits, count, dy: 
 
 
 def reduce_sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    axes = _axes("sum", x, axis)
-    y = _reduce("sum", x, axes)
-    result, shape = y if keepdims else _squeeze(y, axes), y.shape
-    return record(result, (x,), lambda dy, _: (evaluate(IDENTITY, x.new(), _in_shape(dy, shape)),))
+    return _sum("reduce_sum", x, _axes("sum", x, axis), keepdims, 1)
 
 
 def reduce_mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return reduce_sum(x, axis, keepdims) / math.prod(x.shape[a] for a in _axes("mean", x, axis))
+    axes = _axes("mean", x, axis)
+    return _sum("reduce_mean", x, axes, keepdims, math.prod(x.shape[a] for a in axes))
+
+
+def _sum(name: str, x: Tensor, axes: list[int], keepdims: bool, divisor: int) -> Tensor:
+    y = _reduce("sum", x, axes, divisor)
+    shape = y.shape
+
+    def backward(dy: Tensor, needs: Needs) -> Gradients:
+        return (evaluate(SCALE, x.new(), _in_shape(dy, shape), 1 / divisor),)
+
+    backward.__qualname__ = name  # as a drawing of the tape shows it
+    return record(y if keepdims else _squeeze(y, axes), (x,), backward)
 
 
 def reduce_max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -49,10 +58,10 @@ def _axes(op: str, x: Tensor, axis: Axes) -> list[int]:
     return axes
 
 
-def _reduce(how: Reduction, x: Tensor, axes: list[int]) -> Tensor:
+def _reduce(how: Reduction, x: Tensor, axes: list[int], divisor: int = 1) -> Tensor:
     y = x
     for axis in sorted(axes, key=lambda axis: -x.shape[axis]):  # the longest first leaves the least to read
-        y = reduce_axis(how, y, axis)
+        y, divisor = reduce_axis(how, y, axis, divisor), 1
     return y if axes else evaluate(IDENTITY, x.new(packed_f16=False), x)
 
 

@@ -111,6 +111,8 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
 
 def sum_like(x: Tensor, dy: Tensor) -> Tensor:
     """The gradient of broadcasting `x`: `dy` summed down to its shape, in its format."""
+    if dy.shape == x.shape:
+        return in_format_of(x, dy)
     sizes = (1,) * (dy.ndim - x.ndim) + x.shape
     for axis, size in enumerate(sizes):
         if dy.shape[axis] != size:

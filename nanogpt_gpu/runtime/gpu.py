@@ -13,6 +13,7 @@ from nanogpt_gpu.runtime.adapters import Adapter, silenced_drivers
 from nanogpt_gpu.runtime.memory import Buffer, Format, Pool, Span, Storage
 from nanogpt_gpu.runtime.programs import Binding, Compiler, Pipeline, Program
 from nanogpt_gpu.runtime.recording import Dispatch, Launch, Plan, Recording, encode
+from nanogpt_gpu.runtime.staging import Staging
 
 MAX_PENDING = 256  # launches that wait before the GPU is set to work
 MAX_BIND_GROUPS = 8192
@@ -49,6 +50,7 @@ class Gpu:
         self.pool = Pool(self.device, self.limits.binding_bytes)
         self.compiler = Compiler(self.device)
         self.recording: Recording | None = None
+        self._staging = Staging(self.device)
         self._pending: list[Dispatch] = []
         self._pending_work = 0
         self._pipelines: dict[tuple[Any, ...], Pipeline] = {}
@@ -90,18 +92,16 @@ class Gpu:
                 "Return the tensor, and read it outside."
             )
         buffer, offset, size = storage.span
-        source, staging = _handle(buffer), self.device.create_buffer(size=size + 16, usage="COPY_DST|MAP_READ")
+        source, staging = _handle(buffer), self._staging.take(size + 16)
         encoder = self._encode_pending()
         encoder.copy_buffer_to_buffer(source, offset, staging, 0, size)
         encoder.copy_buffer_to_buffer(self.fault.span[0].handle, 0, staging, size, 16)
         encoder.clear_buffer(self.fault.span[0].handle)
         self.device.queue.submit([encoder.finish()])
-        mapping = staging.map_async("READ")
+        fetch = self._staging.fetch_later(staging)
 
         def wait() -> memoryview:
-            mapping.sync_wait()
-            data = np.array(staging.read_mapped(copy=False)).data  # NumPy's large pages fill faster than a bytearray
-            staging.destroy()
+            data = fetch().data.cast("B")
             faulted, value, limit, _ = data[size:].cast("i")
             if faulted:
                 raise UserError(f"A token id or label is {value}, outside the range 0 to {limit - 1}.")

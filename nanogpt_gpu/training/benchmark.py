@@ -23,6 +23,7 @@ from nanogpt_gpu.training.recipe import Recipe
 from nanogpt_gpu.training.step import Trainer
 
 RUNS, RUN_SECONDS = 5, 0.2
+HOST_STEPS = 20
 COPY_BYTES = 256 << 20
 
 
@@ -79,11 +80,16 @@ class Workload:
         return (time.perf_counter() - start) / steps, (submitted - start) / steps
 
     def seconds_per_step(self) -> float:
-        steps = self.trainer.ranks.agreed(min(200, max(1, round(RUN_SECONDS / self.run(1)[0]))))
+        steps = self._steps_in_a_run()
         return median(self.run(steps)[0] for _ in range(RUNS))
 
     def host_seconds_per_step(self) -> float:
-        return median(self.run(1)[1] for _ in range(RUNS))
+        """Over several steps, since the first after a wait also clears up; and few, so that no queue fills."""
+        steps = min(HOST_STEPS, self._steps_in_a_run())
+        return median(self.run(steps)[1] for _ in range(RUNS))
+
+    def _steps_in_a_run(self) -> int:
+        return self.trainer.ranks.agreed(min(200, max(1, round(RUN_SECONDS / self.run(1)[0]))))
 
     @property
     def peak_bytes(self) -> int:
@@ -133,4 +139,5 @@ def profile_table(kernels: list[KernelTime], copy_bytes_per_second: float) -> st
             f"{k.seconds / k.launches * 1e6:8.1f} {rate:>8} {k.bytes / seconds / copy_bytes_per_second:8.0%}"
         )
     lines.append(f"{'all':34} {sum(k.launches for k in kernels):8} {total * 1e3:8.3f}")
+    lines.append("Each launch is timed alone, which adds a few microseconds to it.")
     return "\n".join(lines)

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,6 +15,8 @@ from nanogpt_gpu.tensors import Tensor
 from nanogpt_gpu.training.ranks import Ranks, T
 
 LEADERS_TURN = 3.0  # seconds in which the first rank can report a failure that all of them share
+PIECE_ROWS = 512  # of a flat buffer, so 2 MiB: staging buffers of that size are used again, and stay in the cache
+PIECES_AHEAD = 16  # on their way from the GPU while one is summed
 FORWARDING = 0.3  # seconds for the launcher to pass that report on, since an abort drops what it still holds
 
 
@@ -33,10 +36,13 @@ class MpiRanks(Ranks):
 
     def sum(self, tensors: Sequence[Tensor]) -> None:
         # An overflow on any rank makes the sum infinite, so all of them skip the same steps.
-        for x, read in [(x, x.numpy_later()) for x in tensors]:
-            values = read()
+        pieces = [piece for x in tensors for piece in _pieces(x)]
+        reads = deque(piece.numpy_later() for piece in pieces[:PIECES_AHEAD])
+        for following, piece in enumerate(pieces, PIECES_AHEAD):
+            values = reads.popleft()()
+            reads.extend(x.numpy_later() for x in pieces[following : following + 1])
             self.world.Allreduce(MPI.IN_PLACE, values)
-            x.assign(values)
+            piece.assign(values)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -52,3 +58,9 @@ class MpiRanks(Ranks):
             time.sleep(FORWARDING)
             self.world.Abort(1)
             os._exit(1)  # an abort may return while the launcher is still acting on it
+
+
+def _pieces(x: Tensor) -> list[Tensor]:
+    return [
+        x.view((min(PIECE_ROWS, x.rows - first), x.width), first * x.width) for first in range(0, x.rows, PIECE_ROWS)
+    ]
