@@ -254,6 +254,25 @@ def test_a_lone_column_keeps_its_commas(name, separator):
     assert contents("a.csv", table([[name], *zip(texts)], delimiter=separator)) == texts
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize("columns", [[TEXTS], [TEXTS, ["late", "lost", "new"]], [["late", "lost", "late"], TEXTS]])
+def test_a_table_without_a_header_keeps_its_first_row(columns, separator):
+    assert contents("a.csv", table(zip(*columns, strict=True), delimiter=separator)) == TEXTS
+    assert "first row as a record" in " ".join(read(["a.csv"]).notes)
+
+
+def test_the_columns_of_a_table_without_a_header_have_numbers():
+    saved = "Hello,late\nGoodbye,lost\nThanks,late\n"
+    assert "'column 1', 'column 2'" in refusal("a.csv", saved)
+    assert contents("a.csv", saved, field="column 1") == ["Hello", "Goodbye", "Thanks"]
+
+
+def test_a_question_is_a_header_above_numbers_or_when_it_is_named():
+    question = "What did you think of it?"
+    assert contents("a.csv", table([["Age", question], *zip(range(3), TEXTS, strict=True)])) == TEXTS
+    assert contents("a.csv", table([[question], *zip(TEXTS)]), field=question) == TEXTS
+
+
 def test_quotes_in_a_tsv_are_characters_unless_they_pair_up():
     assert contents("a.tsv", 'id\ttext\n1\t"Go", he said\n2\t"No\n') == ['"Go", he said', '"No']
     assert contents("a.tsv", table([["text"], *zip(TEXTS)], delimiter="\t")) == TEXTS

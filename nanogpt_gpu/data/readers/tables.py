@@ -18,6 +18,7 @@ SEPARATORS = ",;\t|"
 ONE_COLUMN = "\0"  # a separator that no text holds
 DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line
 SAMPLE_ROWS, MOST_TITLE_ROWS = 100, 20
+SENTENCE_WORDS = 4
 NAME = re.compile(r"(?!\d)[\w .-]{0,24}")
 NOT_A_NAME = re.compile(r"[-+]?\d[\d\W]*|.*:")  # a number or a date, or a label as in "Exported:"
 
@@ -46,6 +47,10 @@ def table_records(file: File, field: str | None, note: Callable[[str], None]) ->
         if titles:
             note(f"Skipped {counted(len(titles), 'row')} above the header")
         rows = _rows(chain(sample[title_lines:], lines), layout.separator, quoted, strict=True)
+        top = [cells for _, cells in islice(_rows(sample[title_lines:], layout.separator, quoted), SAMPLE_ROWS)]
+        if top and _is_a_record(top[0], top[1:], field):
+            note("Read the first row as a record, since it does not look like a header")
+            rows = chain([(0, [f"column {i + 1}" for i in range(max(map(len, top)))])], rows)
         line = start = 1 + bool(declared) + title_lines  # `line` is where the next row starts
         try:
             read, header = next(rows, (0, list[str]()))
@@ -119,6 +124,19 @@ def _layout(sample: list[str], separator: str, quoted: bool, field: str | None) 
         is_padded = any(line.rstrip("\n").endswith(separator) for line in sample[:1])
         return Layout(separator if is_padded else ONE_COLUMN, header if named else 0, (bool(named), is_padded / 2, 1))
     return Layout(separator, header, (bool(named), fitting, columns))
+
+
+def _is_a_record(first: list[str], below: list[list[str]], field: str | None) -> bool:
+    """Whether the row in the header's place holds a sentence, or a label that comes again, and heads no numbers."""
+    columns = [[row[i] for row in below if i < len(row) and row != first] for i in range(len(first))]
+    heads_numbers = any(column and all(map(NOT_A_NAME.fullmatch, column)) for column in columns)
+    if heads_numbers or named_fields(dict.fromkeys(first), field):
+        return False
+    return any(
+        len(cell.split()) >= SENTENCE_WORDS or cell in column
+        for cell, column in zip(first, columns, strict=True)
+        if cell
+    )
 
 
 def _distinct(names: list[str]) -> list[str]:
