@@ -1,10 +1,11 @@
-"""NumPy on large arrays, a block at a time: temporaries then stay in the cache, and every core has work.
+"""NumPy on large arrays, a block at a time: temporaries then stay in the cache, and idle cores can help.
 
 The blocks follow from the shapes alone, so a result does not depend on the number of threads.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -16,10 +17,15 @@ import numpy as np
 
 BLOCK = 1 << 17  # elements
 MOST_THREADS = 8  # more would only wait for the interpreter's lock
+BLAS_SPIN = 0.1  # seconds
 UFUNC_BUFFER = 1024  # elements. NumPy copies a broadcast operand unless its rows are at least this long
 
 Cut: TypeAlias = tuple[Any, ...]  # the index of a block
 Function = TypeVar("Function", bound=Callable[..., Any])
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_blas_spins_until = 0.0
 
 
 def blockwise(function: Callable[..., Any], *operands: Any, whole: int | None = None) -> Any:
@@ -88,27 +94,38 @@ def _in_blocks(function: Callable[..., Any], operands: Sequence[Any], whole: int
             if result is not None:
                 result[cut] = part
 
-    _share(fill, [(..., slice(start, start + step), *later_axes) for start in range(0, length, step)])
+    on_threads(fill, [(..., slice(start, start + step), *later_axes) for start in range(0, length, step)])
     return results
 
 
-def _share(work: Callable[[Cut], None], cuts: list[Cut]) -> None:
-    def take_from(waiting: Iterator[Cut]) -> None:
+def on_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`work` of each item, shared between this thread and as many others as have a core."""
+    results: dict[int, Result] = {}
+    (threads, pool), waiting, helpers = _threads(), enumerate(items), []
+
+    def take_turns() -> None:
         with np.errstate():  # which also restores the buffer's size
             np.setbufsize(UFUNC_BUFFER)
-            for cut in waiting:
-                work(cut)
+            for i, item in waiting:
+                results[i] = work(item)
 
-    (threads, pool), waiting, helpers = _threads(), iter(cuts), []
-    with suppress(RuntimeError):  # once the interpreter is closing, no thread starts
-        for _ in range(min(threads, len(cuts)) - 1):
-            helpers.append(pool.submit(copy_context().run, take_from, waiting))
+    if time.monotonic() > _blas_spins_until:
+        with suppress(RuntimeError):  # once the interpreter is closing, no thread starts
+            for _ in range(min(threads, len(items)) - 1):
+                helpers.append(pool.submit(copy_context().run, take_turns))
     try:
-        take_from(waiting)
+        take_turns()
     finally:
         for helper in helpers:
             if not helper.cancel():  # one that has not begun may never do so, as in a forked process
                 helper.result()
+    return [results[i] for i in range(len(items))]
+
+
+def leave_cores_to_blas() -> None:
+    """After a product its threads spin on every core for a while, and ours would only lose to them."""
+    global _blas_spins_until
+    _blas_spins_until = time.monotonic() + BLAS_SPIN
 
 
 @cache

@@ -16,6 +16,14 @@ from nanogpt_gpu.checks.compare import assert_close, draw_inputs, results_of
 RNG = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def with_threads(monkeypatch):
+    monkeypatch.setattr(blocks, "BLAS_SPIN", -1.0)
+    monkeypatch.setattr(blocks, "_blas_spins_until", 0.0)
+    pool = blocks._threads()[1]
+    monkeypatch.setattr(blocks, "_threads", lambda: (3, pool))
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_op_in_blocks(case, packed, cpu, monkeypatch):

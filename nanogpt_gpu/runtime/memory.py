@@ -3,6 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from heapq import heappop, heappush
+from itertools import count
 from typing import Any, Literal, TypeAlias
 
 from nanogpt_gpu.errors import OutOfMemory
@@ -11,6 +13,8 @@ Format: TypeAlias = Literal["f32", "f16", "i32"]
 USAGE = "STORAGE|UNIFORM|COPY_SRC|COPY_DST"
 MIN_IDLE_BYTES = 256 << 20
 MOST_ROUNDING = 1 << 20
+
+_serials = count()
 
 
 @dataclass
@@ -28,12 +32,13 @@ class Meter:
 class Buffer:
     """A whole WebGPU buffer. One made during a recording has no handle until the recording is planned."""
 
-    __slots__ = ("__weakref__", "handle", "meter", "size")
+    __slots__ = ("__weakref__", "handle", "meter", "serial", "size")
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.handle: Any = None
         self.meter: Meter | None = None
+        self.serial = next(_serials)
 
     def __del__(self) -> None:
         if self.meter:
@@ -52,7 +57,8 @@ class Pool:
         self.device = device
         self.largest = largest
         self.meter = Meter()
-        self.idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+        # The oldest is taken first, so that a repeated computation meets the same buffers, whose bind groups exist.
+        self.idle: defaultdict[int, list[tuple[int, Buffer]]] = defaultdict(list)
         self.idle_bytes = 0
         # Held here too, or the collector would destroy a buffer along with a cycle that holds its tensor.
         self.lent: set[Buffer] = set()
@@ -62,7 +68,7 @@ class Pool:
         if not (idle := self.idle[size]):
             return self.create(Buffer(size))
         self.idle_bytes -= size
-        return idle.pop()
+        return heappop(idle)[1]
 
     def create(self, buffer: Buffer) -> Buffer:
         try:
@@ -79,7 +85,7 @@ class Pool:
     def give_back(self, buffer: Buffer) -> None:
         self.lent.discard(buffer)
         if buffer.handle is not None:
-            self.idle[buffer.size].append(buffer)
+            heappush(self.idle[buffer.size], (buffer.serial, buffer))
             self.idle_bytes += buffer.size
 
     def is_bloated(self) -> bool:

@@ -13,7 +13,7 @@ HEAD = "lm_head.weight"
 SUFFIXES = {"": "weight", "gain": "weight", "shift": "bias", "bias": "bias"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """A tensor of theirs, which is these `columns` of a weight of ours."""
 

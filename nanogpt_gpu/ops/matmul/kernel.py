@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nanogpt_gpu.blocks import leave_cores_to_blas
 from nanogpt_gpu.errors import OutOfMemory
 from nanogpt_gpu.ops.dropout import Dropout, mask_params, seed_of
 from nanogpt_gpu.ops.formula import Formula
@@ -77,6 +78,7 @@ def matmul_numpy(
         a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
     a, b = a.mT if how.transpose_a else a, b.mT if how.transpose_b else b
     c = before = a * b if a.shape[-1] == 1 else a @ b  # `@` takes a slow path on an outer product
+    leave_cores_to_blas()
     if bias is not None:
         c += bias.reshape(-1, c.shape[-1])
     if how.formula:
