@@ -25,6 +25,7 @@ Watcher: TypeAlias = Callable[[str, Sequence[Any], Sequence[Any], Mapping[str, A
 
 KERNELS: dict[tuple[str, str], Callable[..., Any]] = {}
 USERS_KERNELS: set[str] = set()
+COPYING_KERNELS: set[str] = set()  # they only move values, so on NumPy packed ones need no rounding again
 # Each is told of every kernel that has run: its name, its outputs, its inputs and its attributes.
 watchers: list[Watcher] = []
 # In a gradient check, where the float64 oracle sends an op that has no twin.
@@ -62,7 +63,10 @@ def leaving_float64(name: str) -> Iterator[Gpu]:
         in_float64.reset(token)
 
 
-def kernel(name: str, backend: Literal["cpu", "webgpu"]) -> Callable[[Kernel], Kernel]:
+def kernel(name: str, backend: Literal["cpu", "webgpu"], *, copies: bool = False) -> Callable[[Kernel], Kernel]:
+    if copies:
+        COPYING_KERNELS.add(name)
+
     def register(implementation: Kernel) -> Kernel:
         KERNELS[name, backend] = implementation
         return implementation
@@ -89,9 +93,10 @@ def run(name: str, outputs: Outputs, *inputs: Tensor | float | None, **attribute
     if device is CPU:
         with np.errstate(all="ignore"):  # a GPU overflows in silence too
             results = implementation(*map(_as_array, inputs), **attributes)
+            rounded = name in COPYING_KERNELS and all(isinstance(x, Tensor) and x.packed_f16 for x in inputs)
             for output, result in zip(listed, results if isinstance(outputs, tuple) else (results,), strict=True):
                 if output is not None:
-                    _store(name, output, result)
+                    _store(name, output, result, rounded)
     else:
         implementation(*listed, *inputs, **attributes)
     for watcher in watchers:
@@ -114,10 +119,10 @@ def _as_array(x: Tensor | float | None) -> Any:
     return array.astype(F64, copy=False) if x.dtype != I32 and in_float64.get() else array
 
 
-def _store(name: str, output: Tensor, result: np.ndarray) -> None:
+def _store(name: str, output: Tensor, result: np.ndarray, rounded: bool) -> None:
     if name in USERS_KERNELS and np.squeeze(result).shape != tuple(size for size in output.shape if size != 1):
         raise UserError(f"{name}: its NumPy twin gave shape {np.shape(result)} for an output of shape {output.shape}.")
-    result = rounded_to_f16(result) if output.packed_f16 and output.dtype == F32 else np.asarray(result)
+    result = rounded_to_f16(result) if output.packed_f16 and output.dtype == F32 and not rounded else np.asarray(result)
     if output.data is None:
         own = np.asarray(result, output.dtype) if result.flags.writeable else copied(result, output.dtype)
         output.data = own.reshape(output.shape)

@@ -10,6 +10,9 @@ FEW = 1 << 11  # elements, up to which one call beats several
 
 def rounded_to_f16(values: np.ndarray) -> np.ndarray:
     """`values.astype(np.float16)` as f32. NumPy's own cast is slower, and 40 times so on values near zero."""
+    if isinstance(values, np.ndarray) and values.size > FEW and 0 in values.strides:  # what is broadcast, only once
+        distinct = values[tuple(slice(None if stride else 1) for stride in values.strides)]
+        return np.broadcast_to(rounded_to_f16(distinct.copy()), values.shape)
     x = np.asarray(values, np.float32, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
         y: np.ndarray = x.astype(np.float16).astype(np.float32) if x.size <= FEW else blockwise(_by_adding, x)

@@ -85,6 +85,19 @@ def test_threads_overflow_in_silence_and_leave_numpys_settings(cpu):
     assert (np.geterr(), np.getbufsize()) == settings
 
 
+@pytest.mark.parametrize("rows", [2, 4 * BLOCK])
+def test_what_is_copied_into_a_packed_tensor_is_rounded_unless_it_was_packed(rows, cpu):
+    third, rounded = np.float32(1 / 3), np.float32(np.float16(1 / 3))
+    packed, plain = ng.ops.pack16(ng.tensor(np.full((rows, 2), third))), ng.tensor(np.full((1, 2), third))
+    with ng.Tape() as tape:
+        total = packed.sum() * third
+    (spread,) = tape.gradient(total, [packed])
+    for result in (spread, packed.filled(1 / 3), ng.ops.concat([packed, plain]), packed.T):
+        np.testing.assert_array_equal(result.numpy(), np.full(result.shape, rounded))
+        result.assign(0.0)  # each owns its memory
+    assert (packed.numpy() == rounded).all()
+
+
 def test_a_users_twin_sees_whole_arrays(cpu):
     shapes = []
     double = ng.Elementwise("double", ng.Formula("x", "2 * x", lambda x: shapes.append(x.shape) or 2 * x))

@@ -28,12 +28,12 @@ def _slices(window: Window) -> tuple[Any, ...]:
     return *(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in window), ...
 
 
-@kernel("Reshape", "cpu")
+@kernel("Reshape", "cpu", copies=True)
 def _reshape_numpy(x: np.ndarray) -> np.ndarray:
     return copied(x)  # `run` gives it the output's shape
 
 
-@kernel("Transpose", "cpu")
+@kernel("Transpose", "cpu", copies=True)
 def transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
     if axes[-1] == x.ndim - 1:
         return copied(x.transpose(axes))
@@ -49,19 +49,19 @@ def _copy_in_strips(y: np.ndarray, x: np.ndarray) -> None:
         y[..., start : start + strip] = x[..., start : start + strip]
 
 
-@kernel("Slice", "cpu")
+@kernel("Slice", "cpu", copies=True)
 def _slice_numpy(x: np.ndarray, *, window: Window) -> np.ndarray:
     return copied(x[_slices(window)])
 
 
-@kernel("Pad", "cpu")
+@kernel("Pad", "cpu", copies=True)
 def _pad_numpy(x: np.ndarray, *, shape: Shape, window: Window) -> np.ndarray:
     y = np.zeros(shape, x.dtype)
     copy_into(y[_slices(window)], x)
     return y
 
 
-@kernel("Concat", "cpu")
+@kernel("Concat", "cpu", copies=True)
 def _concat_numpy(*parts: np.ndarray, axis: int, windows: Sequence[Window]) -> np.ndarray:
     y = np.empty([r.stop for r in windows[-1]], np.result_type(*parts))
     for x, window in zip(parts, windows, strict=True):

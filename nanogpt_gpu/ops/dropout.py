@@ -116,7 +116,7 @@ def as_dropout(op: str, dropout: Dropout | float | None, x: Tensor) -> Dropout |
 
 def next_seed(counter: Tensor) -> Tensor:
     """It is on the tape so that `checkpoint` sees the counter change."""
-    seed = record(run("NextSeed", counter.new(), counter), (counter,), lambda *_: (None,))
+    seed = record(run("NextDropoutSeed", counter.new(), counter), (counter,), lambda *_: (None,))
     counter.mark_changed()
     return seed
 
@@ -150,15 +150,17 @@ def drop_sequences(x: Tensor, rate: Dropout | float | None) -> Tensor:
     return x * (kept if x.ndim > 1 else kept.reshape(-1))
 
 
-@kernel("NextSeed", "cpu")
+@kernel("NextDropoutSeed", "cpu")
 def _next_seed_numpy(counter: np.ndarray) -> np.ndarray:
     counter[1] += 1
     return counter.copy()
 
 
-@kernel("NextSeed", "webgpu")
+@kernel("NextDropoutSeed", "webgpu")
 def _next_seed_wgsl(seed: Tensor, counter: Tensor) -> None:
-    launch(NEXT_SEED, 1, {}, {"seed": seed, "counter": counter}, {}, label="NextSeed", threads=padded(seed.width))
+    launch(
+        NEXT_SEED, 1, {}, {"seed": seed, "counter": counter}, {}, label="NextDropoutSeed", threads=padded(seed.width)
+    )
 
 
 @kernel("Dropout", "cpu")

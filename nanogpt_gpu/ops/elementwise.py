@@ -22,7 +22,7 @@ PROGRAM = Program("ops/elementwise.wgsl")
 QUADS_PER_THREAD = 2  # enough loads in flight to fill the memory bus
 NAMES = ascii_lowercase[:MOST_OPERANDS]  # of the operands in the template
 
-IDENTITY = Formula("a", "a")  # on NumPy it is a view, which `run` copies
+IDENTITY = Formula("a", "a")
 SCALE = Formula("a, b", "a * b", np.multiply)
 
 
@@ -32,7 +32,8 @@ def evaluate(formula: Formula, out: Tensor, *operands: Tensor | float, label: st
         for rows, part in out.shards.items():
             evaluate(formula, part, *[matching_rows(x, out, rows) for x in operands], label=label)
         return out
-    return run("Elementwise", out, *operands, formula=formula, shape=out.shape, label=label)
+    name = "ElementwiseCopy" if formula is IDENTITY else "Elementwise"
+    return run(name, out, *operands, formula=formula, shape=out.shape, label=label)
 
 
 def in_format_of(like: Tensor, x: Tensor) -> Tensor:
@@ -64,10 +65,16 @@ def _in_one_buffer(a: Tensor, b: Tensor) -> bool:
 
 @kernel("Elementwise", "cpu")
 def _elementwise_numpy(*operands: Any, formula: Formula, shape: Shape, label: str) -> np.ndarray:
-    result = np.asarray(operands[0] if formula is IDENTITY else formula.numpy(*operands))
-    return result if result.shape == shape and formula is not IDENTITY else np.broadcast_to(result, shape)
+    result = np.asarray(formula.numpy(*operands))
+    return result if result.shape == shape else np.broadcast_to(result, shape)
 
 
+@kernel("ElementwiseCopy", "cpu", copies=True)
+def _copy_numpy(x: np.ndarray | float, *, formula: Formula, shape: Shape, label: str) -> np.ndarray:
+    return np.broadcast_to(x, shape)
+
+
+@kernel("ElementwiseCopy", "webgpu")
 @kernel("Elementwise", "webgpu")
 def _elementwise_wgsl(out: Tensor, *operands: Tensor | float, formula: Formula, shape: Shape, label: str) -> None:
     shapes = tuple([x.shape if isinstance(x, Tensor) else None for x in operands])

@@ -28,7 +28,7 @@ def _grouped(shape: Shape, n: int, axis: int) -> Shape:
     return *shape[:axis], shape[axis] // n, n, *shape[axis + 1 :]
 
 
-@kernel("Repeat", "cpu")
+@kernel("Repeat", "cpu", copies=True)
 def _repeat_numpy(x: np.ndarray, *, n: int, axis: int) -> np.ndarray:
     return np.repeat(x, n, axis)
 
