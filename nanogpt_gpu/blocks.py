@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache, partial, wraps
 from threading import Lock
 from typing import Any, TypeAlias, TypeVar, cast
@@ -26,6 +26,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _blas_spins_until = 0.0
+_is_shared: ContextVar[bool] = ContextVar("is_shared", default=False)  # then the cores are taken already
 
 
 def blockwise(function: Callable[..., Any], *operands: Any, whole: int | None = None) -> Any:
@@ -102,19 +103,20 @@ def on_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     """`work` of each item, shared between this thread and as many others as have a core."""
     results: dict[int, Result] = {}
     (threads, pool), waiting, helpers = _threads(), enumerate(items), []
+    is_shared = _is_shared.get()
 
     def take_turns() -> None:
-        with np.errstate():  # which also restores the buffer's size
-            np.setbufsize(UFUNC_BUFFER)
-            for i, item in waiting:
-                results[i] = work(item)
+        _is_shared.set(is_shared or len(items) > 1)
+        np.setbufsize(UFUNC_BUFFER)  # both hold only in this copy of the context
+        for i, item in waiting:
+            results[i] = work(item)
 
-    if time.monotonic() > _blas_spins_until:
+    if not is_shared and time.monotonic() > _blas_spins_until:
         with suppress(RuntimeError):  # once the interpreter is closing, no thread starts
             for _ in range(min(threads, len(items)) - 1):
                 helpers.append(pool.submit(copy_context().run, take_turns))
     try:
-        take_turns()
+        copy_context().run(take_turns)
     finally:
         for helper in helpers:
             if not helper.cancel():  # one that has not begun may never do so, as in a forked process

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nanogpt_gpu.blocks import blockwise, on_threads
+from nanogpt_gpu.blocks import on_threads
 from nanogpt_gpu.config import GPTConfig
 from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.characters import CharTokenizer
@@ -100,7 +100,7 @@ def _check_arrays(arrays: Arrays, shapes: Mapping[str, Shape]) -> None:
         array = arrays[name]
         if array.shape != shapes[name]:
             raise Damaged(f"the weight {name} has shape {array.shape}, where its config gives {shapes[name]}")
-        if array.dtype.kind != "f" or not blockwise(np.isfinite, array).all():
+        if array.dtype.kind != "f" or not np.isfinite(array).all():
             raise Damaged(f"the weight {name} holds values that are not finite real numbers")
 
     on_threads(check, list(arrays))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nanogpt_gpu.blocks import blockwise, copied, copy_into
+from nanogpt_gpu.blocks import copied, copy_into, on_threads
 from nanogpt_gpu.ops.elementwise import IDENTITY, evaluate
 from nanogpt_gpu.ops.strides import numbered, stored_strides
 from nanogpt_gpu.registry import ceil_div, kernel, launch, power_of_two
@@ -38,15 +38,10 @@ def transpose_numpy(x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
     if axes[-1] == x.ndim - 1:
         return copied(x.transpose(axes))
     y = np.empty([x.shape[axis] for axis in axes], x.dtype)
-    blockwise(_copy_in_strips, y, x.transpose(axes), whole=axes.index(x.ndim - 1))
+    width = max(STRIP, (1 << 16) * y.shape[-1] // y.size)  # so that the rows being read stay in the cache
+    strips = [np.s_[..., start : start + width] for start in range(0, y.shape[-1], width)]
+    on_threads(lambda strip: np.copyto(y[strip], x.transpose(axes)[strip]), strips)
     return y
-
-
-def _copy_in_strips(y: np.ndarray, x: np.ndarray) -> None:
-    """So that the rows being read stay in the cache."""
-    strip = max(STRIP, (1 << 14) * y.shape[-1] // y.size)
-    for start in range(0, y.shape[-1], strip):
-        y[..., start : start + strip] = x[..., start : start + strip]
 
 
 @kernel("Slice", "cpu", copies=True)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nanogpt_gpu.blocks import copy_into
 from nanogpt_gpu.formats.files import Damaged
 from nanogpt_gpu.formats.hugging_face.configs import Described
 from nanogpt_gpu.ops.copying import transpose_numpy
@@ -28,7 +27,7 @@ class Part:
             raise Damaged(f"the weight {self.name} has shape {tensor.shape}, where its config gives {shape}")
         if self.order is not None:  # only a transposed family has one, and whole rows are quick to move
             tensor = tensor[self.order]
-        copy_into(place, self._turned(tensor))
+        place[...] = self._turned(tensor)
 
     def give(self, weight: np.ndarray) -> np.ndarray:
         tensor = self._turned(weight[..., self.columns])

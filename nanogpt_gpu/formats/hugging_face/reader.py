@@ -1,16 +1,20 @@
 """A Hugging Face folder to a model."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
+import operator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
+from nanogpt_gpu.blocks import on_threads
 from nanogpt_gpu.config import GPTConfig
+from nanogpt_gpu.data.tokenizers import Tokenizer
 from nanogpt_gpu.data.tokenizers.library import LibraryTokenizer
 from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.formats.files import LARGEST_JSON, Damaged, read_json, reading, refuse_if_larger
@@ -46,11 +50,13 @@ def read_folder(folder: Path, name: object) -> Stored:
                 part.take(tensors.read(part.name), array)
             return array
 
-        with ThreadPoolExecutor(8) as threads:  # NumPy lets go of the interpreter while it widens and transposes
-            converted = threads.map(convert, places, places.values())
-            tokenizer = _tokenizer(folder) if (folder / TOKENIZER).exists() else NoTokenizer(config.vocab_size)
-            weights = dict(zip(places, converted, strict=True))
-        return Stored(config, tokenizer, weights).checked()
+        def read_tokenizer() -> Tokenizer:
+            return _tokenizer(folder) if (folder / TOKENIZER).exists() else NoTokenizer(config.vocab_size)
+
+        # NumPy lets go of the interpreter while it widens and transposes.
+        jobs: list[Callable[[], Any]] = [read_tokenizer, *(partial(convert, *place) for place in places.items())]
+        tokenizer, *weights = on_threads(operator.call, jobs)
+        return Stored(config, tokenizer, dict(zip(places, weights, strict=True))).checked()
 
 
 def weight_files(folder: Path) -> list[str]:
