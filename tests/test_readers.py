@@ -514,6 +514,11 @@ def test_a_record_past_the_limit_is_refused(name, start, filling):
     assert "more than 32,000,000 characters at line 2" in refusal(name, start + filling * (33_000_000 // len(filling)))
 
 
+def test_a_cell_that_passes_the_limit_within_the_first_rows_is_refused():
+    cell = "a" * 4000 + "\n" + "a" * (limits.RECORD - 20)
+    assert "more than 32,000,000 characters at line 2" in refusal("a.csv", f'text\n"{cell}"\n')
+
+
 def test_a_long_record_within_the_limit_is_read():
     text = "word " * 400_000 + "end"
     assert (

@@ -47,7 +47,7 @@ def table_records(file: File, field: str | None, note: Callable[[str], None]) ->
         if titles:
             note(f"Skipped {counted(len(titles), 'row')} above the header")
         rows = _rows(chain(sample[title_lines:], lines), layout.separator, quoted, strict=True)
-        top = [cells for _, cells in islice(_rows(sample[title_lines:], layout.separator, quoted), SAMPLE_ROWS)]
+        top = _first_rows(sample[title_lines:], layout.separator, quoted)
         if top and _is_a_record(top[0], top[1:], field):
             note("Read the first row as a record, since it does not look like a header")
             rows = chain([(0, [f"column {i + 1}" for i in range(max(map(len, top)))])], rows)
@@ -87,6 +87,14 @@ def _rows(lines: Iterable[str], separator: str, quoted: bool, strict: bool = Fal
             yield reader.line_num, cells
 
 
+def _first_rows(sample: list[str], separator: str, quoted: bool) -> list[list[str]] | None:
+    """None if they cannot be parsed. Reading the whole table then says why, and where."""
+    try:
+        return [cells for _, cells in islice(_rows(sample, separator, quoted), SAMPLE_ROWS)]
+    except csv.Error:
+        return None
+
+
 def _sample(lines: Iterator[str]) -> list[str]:
     sample, size = [], 0
     for line in lines:
@@ -99,10 +107,9 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 def _layout(sample: list[str], separator: str, quoted: bool, field: str | None) -> Layout:
     """Where the header is if this is the separator, and how well the rows bear that out."""
-    try:
-        rows = [cells for _, cells in islice(_rows(sample, separator, quoted), SAMPLE_ROWS)] or [[]]
-    except csv.Error:
+    if (rows := _first_rows(sample, separator, quoted)) is None:
         return Layout(separator, 0, (False, 0, 0))
+    rows = rows or [[]]
     width = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1])[0]
     top = list(enumerate(rows[:MOST_TITLE_ROWS]))
     shaped = next((at for at, row in top if len(row) >= width and not any(map(NOT_A_NAME.fullmatch, row))), None)
