@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nanogpt_gpu.blocks import copy_into
+from nanogpt_gpu.blocks import copied
 
 MOST_SPARES, MOST_SPARE_BYTES = 32, 64 << 20
 
@@ -32,8 +32,7 @@ class Staging:
         @cache  # by a second call, the buffer may hold another read's values
         def wait() -> np.ndarray:
             mapping.sync_wait()
-            words = np.empty(buffer.size // 4, np.int32)
-            copy_into(words, np.frombuffer(buffer.read_mapped(copy=False), np.int32))
+            words = copied(np.frombuffer(buffer.read_mapped(copy=False), np.int32))
             self._give_back(buffer)
             return words
 
