@@ -11,7 +11,7 @@ from nanogpt_gpu.ops.matmul.operands import Affine, Normed, Projection, as_affin
 from nanogpt_gpu.registry import ceil_div, kernel, launch, run
 from nanogpt_gpu.runtime.programs import THREADS, Program
 from nanogpt_gpu.tape import Gradients, Needs, record
-from nanogpt_gpu.tensors import Tensor, padded
+from nanogpt_gpu.tensors import Tensor, empty, padded
 
 JOIN = Program("ops/join_heads.wgsl")
 
@@ -28,7 +28,8 @@ def qkv(
     x, weight = layer.x, layer.weight
     if x.ndim != 3 or layer.transposed or weight.width % sum(counts):
         raise mismatch("qkv", f"x must be (B, T, C) and weight (C, {sum(counts)} D)", x=x, weight=weight)
-    q, k, v = (x.new((len(x), count, x.shape[1], weight.width // sum(counts)), layer.packed_f16) for count in counts)
+    (batch, time, _), head_size = x.shape, weight.width // sum(counts)
+    q, k, v = [empty((batch, count, time, head_size), x.device, packed_f16=layer.packed_f16) for count in counts]
     run("QKV", (q, k, v), x, layer.operand, layer.gain, layer.bias, counts=counts, how=How(norm_eps=layer.norm_eps))
 
     def backward(dqkv: tuple[Tensor, ...], needs: Needs) -> Gradients:

@@ -1,7 +1,6 @@
 """The MatMul kernel: a product with any transposes, and the epilogue that finishes each result."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,23 +9,15 @@ from nanogpt_gpu.blocks import leave_cores_to_blas
 from nanogpt_gpu.errors import OutOfMemory
 from nanogpt_gpu.ops.dropout import Dropout, mask_params, seed_of
 from nanogpt_gpu.ops.formula import Formula
-from nanogpt_gpu.ops.matmul import tiling as tilings
+from nanogpt_gpu.ops.matmul.layout import Size, lay_out_product
 from nanogpt_gpu.ops.reducing import reduce_wgsl
 from nanogpt_gpu.ops.rms_norm import rms_norm_numpy
-from nanogpt_gpu.ops.rows import RowLayout
 from nanogpt_gpu.ops.shards import Sharded, empty_of_any_size, rows_of
-from nanogpt_gpu.registry import ceil_div, gpu_of, kernel, launch, run
-from nanogpt_gpu.runtime.programs import Program
+from nanogpt_gpu.registry import gpu_of, kernel, launch, run
 from nanogpt_gpu.tensors import Tensor, padded
-
-TILED = Program("ops/matmul/tiled.wgsl", access="octet", exceptions={"seed": "uniform"})
-VECTOR = Program("ops/matmul/vector.wgsl", access="octet", exceptions={"seed": "uniform"})
-LONG_INNER = 8  # an inner dimension this many times the others is shared, as a weight's gradient's is
-VECTOR_ROWS = 8  # up to here, a product only streams its weight, and a tile would be mostly empty
 
 # Three tensors (B, heads, T, D) stand for the matrix (B T, all heads D) that holds them side by side.
 Matrix: TypeAlias = Tensor | tuple[Tensor, Tensor, Tensor]
-Size: TypeAlias = tuple[int, int]  # rows and columns
 
 
 class How(NamedTuple):
@@ -39,6 +30,16 @@ class How(NamedTuple):
     norm_eps: float | None = None  # RMSNorm the rows of `a` first; only for VECTOR_ROWS or fewer
     a_columns: range | None = None  # only these take part, against one shard of another operand
     c_columns: range | None = None
+
+
+class Heads(NamedTuple):
+    """What the templates know of the operand that is three tensors."""
+
+    operand: str
+    q: int
+    kv: int
+    octets: int  # of one head
+    fixed_time: int | None  # each load divides by T, which is far cheaper for a constant; a recording's never changes
 
 
 def product(
@@ -92,43 +93,15 @@ def matmul_numpy(
     return c, before
 
 
-def _tensors(x: Matrix) -> tuple[Tensor, ...]:
-    return x if isinstance(x, tuple) else (x,)
+def _first(x: Matrix) -> Tensor:
+    return x[0] if isinstance(x, tuple) else x
 
 
 def _size(x: Matrix, batch: int) -> Size:
     if isinstance(x, Tensor):
         return x.rows // batch, x.width
-    return len(x[0]) * x[0].shape[2], sum(part.shape[1] for part in x) * padded(x[0].width)
-
-
-@lru_cache(maxsize=1024)  # here and below, since the host's arithmetic is much of a small eager product's time
-def _geometry(
-    c: Size, a: Size, b: Size, transpose_a: bool, transpose_b: bool, a_columns: range | None, c_columns: range | None
-) -> tuple[int, int, int, str, dict[str, float]]:
-    """m, n and k, the launch's label, and the parameters that hold the operands' sizes."""
-    m, n, a_width = c[0], len(c_columns or range(c[1])), len(a_columns or range(a[1]))
-    k = a[0] if transpose_a else a_width
-    sizes: dict[str, float] = {}
-    for name, (rows, width), columns in (("a", a, a_columns), ("b", b, None), ("c", c, c_columns)):
-        sizes |= {f"{name}_rows": rows, f"{name}_octets": ceil_div(len(columns) if columns else width, 8)}
-        if columns:
-            sizes |= {f"{name}_first": columns.start // 8, f"{name}_stride": ceil_div(width, 8)}
-    return m, n, k, f"MatMul {'NT'[transpose_a]}{'NT'[transpose_b]} {m}x{n}x{k}", sizes
-
-
-@lru_cache(maxsize=1024)
-def _grid(
-    batch: int, m: int, n: int, k: int, tiling: tilings.Tiling, pieces: int
-) -> tuple[int, int, bool, dict[str, float]]:
-    """The workgroups, the pieces that are not empty, whether every tile is whole, and the parameters."""
-    turns = ceil_div(k, tiling.depth)
-    piece_turns = ceil_div(turns, pieces)
-    pieces = ceil_div(turns, piece_turns)
-    down, across = ceil_div(m, tiling.sums.rows), ceil_div(n, tiling.sums.columns)
-    whole = m % tiling.sums.rows == n % tiling.sums.columns == k % tiling.depth == 0
-    params: dict[str, float] = {"turns": turns, "piece_turns": piece_turns, "pieces": pieces}
-    return batch * pieces * down * across, pieces, whole, params | {"down": down, "across": across}
+    sequences, heads, time, head_size = x[0].shape
+    return sequences * time, (heads + 2 * x[1].shape[1]) * padded(head_size)
 
 
 @kernel("MatMul", "webgpu")
@@ -146,66 +119,40 @@ def matmul_wgsl(
 ) -> None:
     if Sharded in (type(c), type(a), type(b), type(bias), type(saved), type(addend)):
         return _by_shards(c, before, a, b, gain, bias, saved, addend, how)
-    first = a[0] if isinstance(a, tuple) else a
+    first = _first(a)
     gpu = gpu_of(first)
     batch = math.prod(first.shape[:-2]) if how.batched else 1
-    c_size = _size(c, batch)
-    m, n, k, label, sizes = _geometry(
-        c_size, _size(a, batch), _size(b, batch), how.transpose_a, how.transpose_b, how.a_columns, how.c_columns
-    )
-    params = {**sizes, "scale": how.scales[0], "addend_scale": how.scales[1], **mask_params(how.mask, c_size)}
-
-    # A weight's gradient has few tiles and a long inner dimension, so workgroups share that dimension.
-    # Each writes a partial product, and a second launch adds them in a fixed order.
-    out, pieces = c, 1
-    if m <= VECTOR_ROWS and not how.transpose_a:
-        results = batch * m * ceil_div(n, 8)
-        lanes, threads = tilings.vector_threads(n, k, how.transpose_b)
-        program, groups = VECTOR, ceil_div(results * lanes, threads)
-        params |= {"results": results, "width": k, "eps": how.norm_eps or 0.0}
-        constants: dict[str, object] = {
-            "layout": RowLayout(lanes),
-            "whole": False,
-            "normalize": how.norm_eps is not None,
-        }
-    else:
-        unit = gpu.matrix_unit if first.packed_f16 else None
-        transposes = (how.transpose_a, how.transpose_b)
-        plain = (how.transpose_a or k >= LONG_INNER * max(m, n)) and isinstance(c, Tensor) and bias is None
-        plain = plain and how == How(*transposes, scales=(how.scales[0], 1.0), a_columns=how.a_columns)
-        tiling, pieces = tilings.choose_tiling((batch, m, n, k), transposes, plain, unit, gpu.limits)
-        groups, pieces, whole, grid = _grid(batch, m, n, k, tiling, pieces)
-        out = c if pieces == 1 else first.new((pieces, m, n), packed_f16=False)
-        program, threads = TILED, tiling.threads
-        params |= grid
-        constants = {"tiling": tiling, "unit": unit, "whole": whole}
-
+    sizes = (_size(a, batch), _size(b, batch), _size(c, batch))
+    only_adds = isinstance(c, Tensor) and bias is None and how.scales[1] == 1
+    only_adds = only_adds and not (how.batched or how.formula or how.mask)
+    program, groups, params, options, pieces_shape = lay_out_product(
+        batch, sizes, (how.a_columns, how.c_columns), (how.transpose_a, how.transpose_b), only_adds, how.norm_eps,
+        gpu.matrix_unit if first.packed_f16 else None, gpu.limits,
+    )  # fmt: skip
+    params = {**params, "scale": how.scales[0], "addend_scale": how.scales[1], **mask_params(how.mask, sizes[2])}
+    pieces = first.new(pieces_shape, packed_f16=False) if pieces_shape else None
     reads = {
         "gain": gain,
         "bias": bias,
         "saved": saved,
-        "addend": addend if pieces == 1 else None,
+        "addend": addend if pieces is None else None,
         "seed": seed_of(how.mask),
     }
     writes = {"before": before}
     heads = None
-    for name, x, bindings in (("a", a, reads), ("b", b, reads), ("c", out, writes)):
+    for name, x, bindings in (("a", a, reads), ("b", b, reads), ("c", c if pieces is None else pieces, writes)):
         if isinstance(x, Tensor):
             bindings[name] = x
         else:
-            bindings |= dict(zip("qkv", x, strict=True))
-            params["time"] = x[0].shape[2]
-            # Each load divides by it, which is far cheaper for a constant; a recording's never changes.
-            fixed_time = x[0].shape[2] if gpu.recording else None
-            heads = (name, x[0].shape[1], x[1].shape[1], padded(x[0].width) // 8, fixed_time)
+            bindings["q"], bindings["k"], bindings["v"] = q, k, _ = x
+            params["time"] = q.shape[2]
+            heads = Heads(name, q.shape[1], k.shape[1], padded(q.width) // 8, q.shape[2] if gpu.recording else None)
     launch(
-        program, groups, reads, writes, params, label=label, flops=2 * batch * m * n * k, threads=threads,
-        transpose_a=how.transpose_a, transpose_b=how.transpose_b, formula=how.formula and how.formula.wgsl,
-        heads=heads, windows=("a" if how.a_columns else "") + ("c" if how.c_columns else ""),
-        bias_by_row=bias is not None and bias.rows > 1, **constants,
+        program, groups, reads, writes, params, formula=how.formula and how.formula.wgsl, heads=heads,
+        bias_by_row=bias is not None and bias.rows > 1, **options,
     )  # fmt: skip
-    if isinstance(out, Tensor) and isinstance(c, Tensor) and pieces > 1:
-        reduce_wgsl(c, out, addend, how="sum", axis=0)
+    if pieces is not None and isinstance(c, Tensor):
+        reduce_wgsl(c, pieces, addend, how="sum", axis=0)
 
 
 def _by_shards(
@@ -217,9 +164,7 @@ def _by_shards(
         return next((list(x.shards) for x in operands if isinstance(x, Sharded)), [])
 
     if how.batched or (how.mask and shards(c, a, bias, addend)):
-        raise OutOfMemory(
-            f"A product's operand is more than {gpu_of(_tensors(a)[0]).name} can bind. Use a smaller batch."
-        )
+        raise OutOfMemory(f"A product's operand is more than {gpu_of(_first(a)).name} can bind. Use a smaller batch.")
     if how.transpose_a and isinstance(c, Sharded):  # a weight's gradient, of which each shard takes some columns of a
         for rows, part in c.shards.items():
             matmul_wgsl(part, None, a, b, addend=rows_of(addend, rows), how=how._replace(a_columns=rows))

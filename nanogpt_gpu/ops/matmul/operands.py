@@ -6,7 +6,8 @@ from nanogpt_gpu.errors import UserError
 from nanogpt_gpu.ops.arguments import mismatch, require_floats
 from nanogpt_gpu.ops.dropout import Dropout, dropout, seed_of
 from nanogpt_gpu.ops.elementwise import in_format_of
-from nanogpt_gpu.ops.matmul.kernel import VECTOR_ROWS, product
+from nanogpt_gpu.ops.matmul.kernel import product
+from nanogpt_gpu.ops.matmul.layout import VECTOR_ROWS
 from nanogpt_gpu.ops.reducing import bias_gradient
 from nanogpt_gpu.ops.rms_norm import check_norm, rms_norm
 from nanogpt_gpu.ops.shards import Sharded, empty_of_any_size

@@ -1,7 +1,7 @@
 """How a product is cut into workgroups, from its shape and the device's limits."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from nanogpt_gpu.ops.reducing import BUSY_THREADS
@@ -78,7 +78,6 @@ def lay_out(candidate: Candidate, transpose_a: bool, transpose_b: bool, unit: Ma
     return Tiling(sums, left, right, None, depth, down * across)
 
 
-@lru_cache(maxsize=1024)
 def choose_tiling(
     shape: tuple[int, int, int, int],
     transposes: tuple[bool, bool],
