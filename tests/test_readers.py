@@ -261,6 +261,20 @@ def test_a_table_without_a_header_keeps_its_first_row(columns, separator):
     assert "first row as a record" in " ".join(read(["a.csv"]).notes)
 
 
+@pytest.mark.parametrize(
+    "header", [[], ["name"], ["First name"], ["pet_names"], ["0"], ["WHO"], ["My list", "", "Name"]]
+)
+@pytest.mark.parametrize("entries", [["emma", "olivia", "ava"], ["New York", "Oslo", "Cape Town", "Lima"]])
+def test_a_list_of_names_is_whole_with_or_without_a_header(header, entries):
+    assert contents("a.csv", table(zip([*header, *entries]))) == entries
+
+
+@pytest.mark.parametrize("opening", ["```", "```csv"])
+@pytest.mark.parametrize("columns", [[["text", *TEXTS]], [["label", *LABELS], ["text", *TEXTS]]])
+def test_a_markdown_fence_is_no_part_of_a_table(opening, columns):
+    assert contents("a.csv", f"{opening}\n{table(zip(*columns, strict=True))}```\n") == TEXTS
+
+
 def test_the_columns_of_a_table_without_a_header_have_numbers():
     saved = "Hello,late\nGoodbye,lost\nThanks,late\n"
     assert "'column 1', 'column 2'" in refusal("a.csv", saved)

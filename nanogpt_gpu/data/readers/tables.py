@@ -17,9 +17,11 @@ from nanogpt_gpu.errors import UserError
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\0"  # a separator that no text holds
 DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # Excel's first line
-SAMPLE_ROWS, MOST_TITLE_ROWS = 100, 20
+OPENING_FENCE = re.compile(r"(```+) *\w*\s*")  # Markdown's, as copied from a page or a chat
+SAMPLE_ROWS, MOST_TITLE_ROWS, SHORT_PREAMBLE = 100, 20, 5
 SENTENCE_WORDS = 4
 NAME = re.compile(r"(?!\d)[\w .-]{0,24}")
+HEADING = re.compile(r"(.*[ _])?(name|word|title|label|term|item|value|line)s?|0", re.IGNORECASE)  # pandas writes 0
 NOT_A_NAME = re.compile(r"[-+]?\d[\d\W]*|.*:")  # a number or a date, or a label as in "Exported:"
 
 
@@ -36,8 +38,9 @@ def table_records(file: File, field: str | None, note: Callable[[str], None]) ->
     with text_of(file) as text:
         lines = text.lines()
         first = next(lines, "")
-        declared = DECLARED_SEPARATOR.fullmatch(first)
-        sample = [first] * (not declared) + _sample(lines)
+        declared, fence = DECLARED_SEPARATOR.fullmatch(first), OPENING_FENCE.fullmatch(first)
+        lines_above = 1 if declared or fence else 0
+        sample = [first][lines_above:] + _sample(lines)
         separators = declared[1] if declared else "\t" * (file.suffix == ".tsv") + SEPARATORS
         layout = max((_layout(sample, separator, quoted, field) for separator in separators), key=lambda it: it.merit)
         if layout.header is None:
@@ -47,11 +50,13 @@ def table_records(file: File, field: str | None, note: Callable[[str], None]) ->
         if titles:
             note(f"Skipped {counted(len(titles), 'row')} above the header")
         rows = _rows(chain(sample[title_lines:], lines), layout.separator, quoted, strict=True)
+        if fence:
+            rows = (row for row in rows if row[1] != [fence[1]])
         top = _first_rows(sample[title_lines:], layout.separator, quoted)
         if top and _is_a_record(top[0], top[1:], field):
             note("Read the first row as a record, since it does not look like a header")
             rows = chain([(0, [f"column {i + 1}" for i in range(max(map(len, top)))])], rows)
-        line = start = 1 + bool(declared) + title_lines  # `line` is where the next row starts
+        line = start = 1 + lines_above + title_lines  # `line` is where the next row starts
         try:
             read, header = next(rows, (0, list[str]()))
             line, names = start + read, _distinct(header)
@@ -127,23 +132,38 @@ def _layout(sample: list[str], separator: str, quoted: bool, field: str | None) 
     columns, body = len(rows[header]), rows[header:]
     fitting = sum(1 < len(row) <= columns for row in body) / len(rows)
     if (named and columns == 1) or (not named and len(rows[0]) == 1 and fitting < 0.6):
+        if not named:  # titles, then, are what stands above a first lone word that is a heading
+            at, word = next(((at, row[0]) for at, row in top[:SHORT_PREAMBLE] if "".join(row).isalpha()), (0, ""))
+            header = at if HEADING.fullmatch(word) else 0
         # A lone column has no separator, unless a spreadsheet has padded it with empty ones.
         is_padded = any(line.rstrip("\n").endswith(separator) for line in sample[:1])
-        return Layout(separator if is_padded else ONE_COLUMN, header if named else 0, (bool(named), is_padded / 2, 1))
+        return Layout(separator if is_padded else ONE_COLUMN, header, (bool(named), is_padded / 2, 1))
     return Layout(separator, header, (bool(named), fitting, columns))
 
 
 def _is_a_record(first: list[str], below: list[list[str]], field: str | None) -> bool:
-    """Whether the row in the header's place holds a sentence, or a label that comes again, and heads no numbers."""
+    """Whether the row in the header's place reads like those below it, and heads no numbers."""
     columns = [[row[i] for row in below if i < len(row) and row != first] for i in range(len(first))]
     heads_numbers = any(column and all(map(NOT_A_NAME.fullmatch, column)) for column in columns)
     if heads_numbers or named_fields(dict.fromkeys(first), field):
         return False
+    if all(len(row) == 1 for row in (first, *below)) and _starts_a_list(first[0], columns[0]):
+        return True
     return any(
         len(cell.split()) >= SENTENCE_WORDS or cell in column
         for cell, column in zip(first, columns, strict=True)
         if cell
     )
+
+
+def _starts_a_list(first: str, below: list[str]) -> bool:
+    """Whether a lone column holds short entries, such as names, and `first` is spelt as some of them are."""
+
+    def spelling(cell: str) -> tuple[int, bool, bool]:
+        return len(cell.split()), cell.islower(), cell.isupper()
+
+    are_short = 2 * sum(len(cell.split()) < SENTENCE_WORDS for cell in below) > len(below)
+    return are_short and spelling(first) in map(spelling, below) and not HEADING.fullmatch(first)
 
 
 def _distinct(names: list[str]) -> list[str]:
