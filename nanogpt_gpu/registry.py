@@ -93,7 +93,7 @@ def run(name: str, outputs: Outputs, *inputs: Tensor | float | None, **attribute
     if device is CPU:
         with np.errstate(all="ignore"):  # a GPU overflows in silence too
             results = implementation(*map(_as_array, inputs), **attributes)
-            rounded = name in COPYING_KERNELS and all(isinstance(x, Tensor) and x.packed_f16 for x in inputs)
+            rounded = name in COPYING_KERNELS and _floats_are_packed(inputs)
             for output, result in zip(listed, results if isinstance(outputs, tuple) else (results,), strict=True):
                 if output is not None:
                     _store(name, output, result, rounded)
@@ -110,6 +110,10 @@ def _missing(name: str) -> UserError:
     if (name, "cpu") in KERNELS:
         return UserError(f'{name} has no webgpu kernel. Register one, or run it after `ng.set_device("cpu")`.')
     return UserError(f'There is no kernel {name!r}. Register one with `@ng.kernel({name!r}, "webgpu")` or "cpu".')
+
+
+def _floats_are_packed(inputs: Sequence[Tensor | float | None]) -> bool:
+    return {x.format if isinstance(x, Tensor) else "f32" for x in inputs} - {"i32"} == {"f16"}
 
 
 def _as_array(x: Tensor | float | None) -> Any:

@@ -43,7 +43,7 @@ def _affine_embedding(table: Affine, ids: Tensor, packed_f16: bool | None) -> Te
     return y if table.bias is None else y + table.bias
 
 
-@kernel("Embedding", "cpu")
+@kernel("Embedding", "cpu", copies=True)
 def _embedding_numpy(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return table.take(ids, axis=0)
 
