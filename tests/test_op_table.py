@@ -15,8 +15,8 @@ from nanogpt_gpu.ops.matmul import tiling as matmul_tiling
 formats = pytest.mark.parametrize("packed", [False, True], ids=["f32", "packed"])
 
 
-def named(cases, argument="case"):
-    return pytest.mark.parametrize(argument, cases, ids=lambda case: case.name)
+def named(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 @formats
@@ -32,15 +32,7 @@ def test_case_on_a_grid_that_spills(case, gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("index", range(max(len(matmul_tiling.MATRIX_TILES), len(matmul_tiling.PORTABLE_TILES))))
-@named(
-    [
-        case("matmul", ops.matmul, x(141, 135), x(135, 137, scale=0.1)),
-        case("tiles within q, k or v", lambda a, b: ops.qkv(a, b, 4, 2), x(2, 35, 24), w(24, 8 * 64)),
-        case("tiles across q, k and v", lambda a, b: ops.qkv(a, b, 3, 1), x(2, 35, 24), w(24, 5 * 24)),
-    ],
-    "product",
-)
-def test_each_matmul_tile(index, product, gpu, monkeypatch):
+def test_each_matmul_tile(index, gpu, monkeypatch):
     """Small shapes choose small tiles, so the large ones are forced."""
 
     def forced(shape, transposes, may_split, unit, limits):
@@ -51,7 +43,7 @@ def test_each_matmul_tile(index, product, gpu, monkeypatch):
 
     monkeypatch.setattr(matmul_tiling, "choose_tiling", forced)
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits))  # or a cached layout would answer
-    check_case(product, gpu, packed=True)
+    check_case(case("matmul", ops.matmul, x(141, 135), x(135, 137, scale=0.1)), gpu, packed=True)
 
 
 @formats

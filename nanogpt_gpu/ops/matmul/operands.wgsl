@@ -11,22 +11,17 @@
 (batch * p.{{ name }}_rows + row) * p.{{ name ~ ("_stride + p.%s_first" % name if name in windows else "_octets") }} + octet
 {%- endmacro %}
 
-{# Runs `access(tensor)` on index `i` of the tensor that holds (batch, row, octet) of an operand.
-   Of q, k and v, that is `part` if the caller knows. #}
-{% macro locate(name, part="") %}
+{# Runs `access(tensor)` on index `i` of the tensor that holds (batch, row, octet) of an operand. #}
+{% macro locate(name) %}
 {% if heads and heads.operand == name %}
 {% set _, q_heads, kv_heads, octets, fixed_time = heads %}
   let time = {{ "%du" % fixed_time if fixed_time else "p.time" }};
   let head = octet / {{ octets }};
-  let is_query = {{ (part == "q") | lower if part else "head < %d" % q_heads }};
+  let is_query = head < {{ q_heads }};
   let own_head = select((head - {{ q_heads }}) % {{ kv_heads }}, head, is_query);
   let own_heads = select({{ kv_heads }}u, {{ q_heads }}u, is_query);
   let i = ((row / time * own_heads + own_head) * time + row % time) * {{ octets }} + octet % {{ octets }};
-{% if part %}
-  {{ caller(part) }}
-{% else %}
   if (is_query) { {{ caller("q") }} } else if (head < {{ q_heads + kv_heads }}) { {{ caller("k") }} } else { {{ caller("v") }} }
-{% endif %}
 {% else %}
   let i = {{ index(name) }};
   {{ caller(name) }}
@@ -38,13 +33,11 @@ alias Stored_{{ name }} = {{ "vec4u" if tensor.packed else "Octet" }};
 
 fn inside_{{ name }}(row: u32, octet: u32) -> bool { return (row < p.{{ name }}_rows) & (octet < p.{{ name }}_octets); }
 
-{% for part in ("", "q", "k", "v") if heads and heads.operand == name or not part %}
-fn fetch_{{ name ~ part }}(batch: u32, any_row: u32, any_octet: u32) -> Stored_{{ name }} {
+fn fetch_{{ name }}(batch: u32, any_row: u32, any_octet: u32) -> Stored_{{ name }} {
   let row = {{ "any_row" if whole else "min(any_row, p.%s_rows - 1)" % name }};
   let octet = {{ "any_octet" if whole else "min(any_octet, p.%s_octets - 1)" % name }};
-{% call(holder) locate(name, part) %}return raw_{{ holder }}(i);{% endcall %}
+{% call(part) locate(name) %}return raw_{{ part }}(i);{% endcall %}
 }
-{% endfor %}
 
 fn widen_{{ name }}(stored: Stored_{{ name }}) -> Octet { return {{ "unpack_octet" if tensor.packed }}(stored); }
 
@@ -89,5 +82,5 @@ fn finish(batch: u32, row: u32, octet: u32, sums: Octet, early: Early) {
   value = drop_octet(value, mask_key(), at);
 {% endif %}
   value = p.scale * value{{ " + p.addend_scale * addend" if addend }};
-{% call(holder) locate("c") %}store_{{ holder }}(i, value);{% endcall %}
+{% call(part) locate("c") %}store_{{ part }}(i, value);{% endcall %}
 }

@@ -11,30 +11,12 @@ const DEPTH = {{ tiling.depth }}u;
   ("a", tiling.a, (a | default(q)).packed, "%s + row, top / 8 + octet" if transpose_a else "top + row, %s / 8 + octet"),
   ("b", tiling.b, (b | default(q)).packed, "left + row, %s / 8 + octet" if transpose_b else "%s + row, left / 8 + octet"),
 ) %}
-{% macro fetch(turn, part, condition=None) %}
+{% macro fetch(turn, condition=None) %}
 {% call(load) staging.fetch_if(condition) %}
 {% for name, tile, _, place in operands %}
-{% set function = name ~ part if part and heads.operand == name else name %}
-{{ load("next_" ~ name, tile, "fetch_%s(batch, %s)" % (function, place % (turn ~ " * DEPTH")), "Stored_" ~ name) }}
+{{ load("next_" ~ name, tile, "fetch_%s(batch, %s)" % (name, place % (turn ~ " * DEPTH")), "Stored_" ~ name) }}
 {% endfor %}
 {% endcall %}
-{% endmacro %}
-
-{# Adds the turns from `start` to `end` to the sums. Heads come from `part`, if all of them do. #}
-{% macro walk(part="") %}
-{% for name, tile, packed, _ in operands %}
-{{ staging.registers("next_" ~ name, tile, packed) }}
-{% endfor %}
-{{ fetch("start", part) }}
-  for (var turn = start; turn < end; turn++) {
-{% for name, tile, packed, place in operands %}
-{{ staging.stage("next_" ~ name, tile, packed, None if whole else "inside_%s(%s)" % (name, place % "turn * DEPTH")) }}
-{% endfor %}
-{{ fetch("(turn + 1)", part, "turn + 1 < end") }}
-    workgroupBarrier();
-{{ inner.multiply("sums", tiling.sums, tiling.a, tiling.b, tiling.depth, transpose_a, transpose_b) }}
-    workgroupBarrier();
-  }
 {% endmacro %}
 
 fn compute(group: u32, thread: u32) {
@@ -50,28 +32,19 @@ fn compute(group: u32, thread: u32) {
   let end = min(start + p.piece_turns, p.turns);
 
 {{ inner.declare("sums", tiling.sums) }}
-{% set tile = heads and heads.operand != "c" and tiling[heads.operand] %}
-{% if tile and heads.kv * heads.octets % tile.octets == 0 %}
-  // No tile spans two of q, k and v, so each gets its own loop. A choice inside one loop makes its loads wait.
-{% set q_tiles, k_tiles = heads.q * heads.octets // tile.octets, heads.kv * heads.octets // tile.octets %}
-{% for part, first, count in (("q", 0, q_tiles), ("k", q_tiles, k_tiles), ("v", q_tiles + k_tiles, k_tiles)) %}
-  {
-{% if heads.operand == "a" %}
-    // The heads lie along the inner dimension.
-    let start = max(start, {{ first }});
-    let end = min(end, {{ first + count }});
-{% else %}
-    // They lie along the columns, so only one loop runs.
-    let end = select(start, end, left / {{ tile.columns }} - {{ first }} < {{ count }});
-{% endif %}
-    if (start < end) {
-{{ walk(part) }}
-    }
-  }
+{% for name, tile, packed, _ in operands %}
+{{ staging.registers("next_" ~ name, tile, packed) }}
 {% endfor %}
-{% else %}
-{{ walk() }}
-{% endif %}
+{{ fetch("start") }}
+  for (var turn = start; turn < end; turn++) {
+{% for name, tile, packed, place in operands %}
+{{ staging.stage("next_" ~ name, tile, packed, None if whole else "inside_%s(%s)" % (name, place % "turn * DEPTH")) }}
+{% endfor %}
+{{ fetch("(turn + 1)", "turn + 1 < end") }}
+    workgroupBarrier();
+{{ inner.multiply("sums", tiling.sums, tiling.a, tiling.b, tiling.depth, transpose_a, transpose_b) }}
+    workgroupBarrier();
+  }
 {% set early = "fetch_early(layer, top + row, left / 8 + octet)" if saved or addend or bias_by_row else None %}
 {% call inner.drain("sums", tiling.sums, tiling.scratch, early) %}
   finish(layer, top + row, left / 8 + octet, value, {{ "early" if early else "Early()" }});
