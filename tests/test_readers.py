@@ -270,7 +270,14 @@ def test_a_list_of_names_is_whole_with_or_without_a_header(header, entries):
 
 
 @pytest.mark.parametrize("opening", ["```", "```csv"])
-@pytest.mark.parametrize("columns", [[["text", *TEXTS]], [["label", *LABELS], ["text", *TEXTS]]])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [["text", *TEXTS]],
+        [["label", *LABELS], ["text", *TEXTS]],
+        [["Age", *range(3)], ["What did you think of it?", *TEXTS]],
+    ],
+)
 def test_a_markdown_fence_is_no_part_of_a_table(opening, columns):
     assert contents("a.csv", f"{opening}\n{table(zip(*columns, strict=True))}```\n") == TEXTS
 

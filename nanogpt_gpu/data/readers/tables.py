@@ -50,9 +50,10 @@ def table_records(file: File, field: str | None, note: Callable[[str], None]) ->
         if titles:
             note(f"Skipped {counted(len(titles), 'row')} above the header")
         rows = _rows(chain(sample[title_lines:], lines), layout.separator, quoted, strict=True)
+        top = _first_rows(sample[title_lines:], layout.separator, quoted) or []
         if fence:
             rows = (row for row in rows if row[1] != [fence[1]])
-        top = _first_rows(sample[title_lines:], layout.separator, quoted)
+            top = [cells for cells in top if cells != [fence[1]]]
         if top and _is_a_record(top[0], top[1:], field):
             note("Read the first row as a record, since it does not look like a header")
             rows = chain([(0, [f"column {i + 1}" for i in range(max(map(len, top)))])], rows)
