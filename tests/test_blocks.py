@@ -10,7 +10,7 @@ import pytest
 import nanogpt_gpu as ng
 from nanogpt_gpu import blocks
 from nanogpt_gpu.blocks import BLOCK, blockwise
-from nanogpt_gpu.checks.cases import CASES
+from nanogpt_gpu.checks.cases import ATTENTION, CASES
 from nanogpt_gpu.checks.compare import assert_close, draw_inputs, results_of
 
 RNG = np.random.default_rng(0)
@@ -31,6 +31,17 @@ def test_every_op_in_blocks(case, packed, cpu, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK", 8)
     for name, result in results_of(case, draw_inputs(case, cpu, packed)).items():
         assert_close(name, result, whole[name].numpy(), packed)
+
+
+@pytest.mark.parametrize("queries", [1, 7])
+@pytest.mark.parametrize("case", ATTENTION, ids=lambda case: case.name)
+def test_attention_in_strips(case, queries, cpu, monkeypatch):
+    attention = sys.modules[ng.ops.attention.__module__]
+    monkeypatch.setattr(attention, "QUERIES_IN_A_STRIP", sys.maxsize)
+    whole = results_of(case, draw_inputs(case, cpu, False))
+    monkeypatch.setattr(attention, "QUERIES_IN_A_STRIP", queries)
+    for name, result in results_of(case, draw_inputs(case, cpu, False)).items():
+        assert_close(name, result, whole[name].numpy(), False)
 
 
 @pytest.mark.parametrize("cuts", [{}, {"top_k": 5}, {"top_p": 0.7}, {"top_k": 9, "top_p": 0.5, "vocab_size": 37}])

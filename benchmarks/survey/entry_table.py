@@ -175,6 +175,23 @@ def differentiate(job: Job, wrap: Callable[[Any], Any] = lambda function: functi
     return lambda: wrap(gradient)(x).numpy(), lambda: torch.autograd.grad(chain(theirs, length), theirs)[0].cpu()
 
 
+def attend(job: Job) -> Calls:
+    """The time grows with the square of the length, and the memory must not."""
+    values = np.random.default_rng(0).standard_normal((1, 8, job.times(800, 400), 64), np.float32)
+    x, theirs = ng.tensor(values), torch.tensor(values, device=job.llama()[2].device, requires_grad=True)
+
+    def our_gradient() -> np.ndarray:
+        with ng.Tape() as tape:
+            y = ng.ops.attention(x, x, x).sum()
+        return tape.gradient(y, [x])[0].numpy()
+
+    def their_gradient() -> torch.Tensor:
+        y = torch.nn.functional.scaled_dot_product_attention(theirs, theirs, theirs, is_causal=True).sum()
+        return torch.autograd.grad(y, theirs)[0].cpu()
+
+    return our_gradient, their_gradient
+
+
 def inspecting(job: Job, name: str) -> Calls:
     return partial(getattr(ng.inspect, name), job.llama()[1], job.ids(50)), None
 
@@ -207,6 +224,7 @@ SCALED: dict[str, Callable[[Job], Calls]] = {
     "decode": decode,
     "tensor and numpy": upload_and_read,
     "Tape": differentiate,
+    "attention over a long sequence": attend,
     "replay with its recording": lambda job: (differentiate(job, ng.replay)[0], None),
     "debug": debugging,
     "gradcheck": lambda job: (partial(ng.gradcheck, ng.ops.gelu, [ng.tensor(np.ones((job.times(10), 64)))]), None),

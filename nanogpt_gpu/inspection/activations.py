@@ -77,7 +77,8 @@ def attention(model: Model, text: Text) -> Attention:
 
     def watch(name: str, outputs: Sequence[Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> None:
         if name == "Attention":
-            maps.append(softmax_numpy(scores_numpy(inputs[0].numpy(), inputs[1].numpy(), attributes["how"])[0].mT))
+            q, k = inputs[0].numpy(), inputs[1].numpy()
+            maps.append(softmax_numpy(scores_numpy(q, k, attributes["how"], k.shape[2] - q.shape[2])[0].mT))
 
     with registry.watching(watch):
         reading.run()

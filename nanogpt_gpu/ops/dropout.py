@@ -45,11 +45,14 @@ class Dropout:
     def scale(self) -> float:
         return 65536 / (65536 - self.threshold)
 
-    def apply(self, x: np.ndarray) -> np.ndarray:
-        """The mask is the one that random.wgsl computes: each hash serves two neighbours in a padded row."""
-        seed, width = self.seed.numpy().ravel(), x.shape[-1] if x.ndim else 1
-        start, in_a_row = int(seed[2:].sum()) * _hashes(x.shape) // self.sequences, padded(width) // 2
-        key, columns = _key(seed[:2], self.site), np.arange(in_a_row, dtype=np.uint32) * np.uint32(GOLDEN)
+    def apply(self, x: np.ndarray, whole: Shape = (), rows: slice = slice(None), first_column: int = 0) -> np.ndarray:
+        """The mask is the one that random.wgsl computes: each hash serves two neighbours in a padded row.
+
+        `x` may be a part of a tensor of the shape `whole`: some `rows` of each matrix, from an even `first_column`.
+        """
+        seed, whole, width = self.seed.numpy().ravel(), whole or x.shape or (1,), x.shape[-1] if x.ndim else 1
+        start = int(seed[2:].sum()) * _hashes(whole) // self.sequences + first_column // 2
+        key, columns = _key(seed[:2], self.site), np.arange(ceil_div(width, 2), dtype=np.uint32) * np.uint32(GOLDEN)
 
         @by_rows
         def masked(x: np.ndarray, firsts: np.ndarray) -> np.ndarray:
@@ -58,8 +61,8 @@ class Dropout:
             y.view(f"i{y.itemsize}")[...] *= keeps  # on the bits, so that a dropped infinity is 0 too
             return y
 
-        firsts = np.arange(start, start + _hashes(x.shape), in_a_row).astype(np.uint32)
-        return masked(np.atleast_1d(x), firsts.reshape(*x.shape[:-1], 1)).reshape(x.shape)
+        firsts = np.arange(start, start + _hashes(whole), padded(whole[-1]) // 2).astype(np.uint32)
+        return masked(np.atleast_2d(x), firsts.reshape(whole[:-1] or 1)[..., rows, None]).reshape(x.shape)
 
 
 def _hashes(shape: Shape) -> int:

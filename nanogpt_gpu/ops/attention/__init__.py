@@ -1,5 +1,6 @@
 """Attention, forwards and backwards, keeping only each row's log-sum-exp in between."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _EXCEPTIONS: dict[str, Access] = {"lse": "scalar", "delta": "scalar", "seed": "u
 FORWARD = Program("ops/attention/forward.wgsl", "octet", _EXCEPTIONS)
 BACKWARD = Program("ops/attention/backward.wgsl", "octet", _EXCEPTIONS)
 LARGEST_HEAD = 256
+QUERIES_IN_A_STRIP = 64  # on NumPy
 
 
 class How(NamedTuple):
@@ -93,14 +95,17 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return np.asarray(2 ** (-8 / whole * np.r_[np.arange(whole) + 1, np.arange(heads - whole) + 0.5]))
 
 
-def scores_numpy(q: np.ndarray, k: np.ndarray, how: How) -> np.ndarray:
-    """(B, H, S, T): keys run down, since NumPy is quick at reducing over any axis but a short last one."""
+def scores_numpy(q: np.ndarray, k: np.ndarray, how: How, first_query: int) -> np.ndarray:
+    """(B, H, S, T): keys run down, since NumPy is quick at reducing over any axis but a short last one.
+
+    `first_query` is its position among these keys.
+    """
     scores: np.ndarray = _for_each_query_head(k, q) @ (q * how.scale).mT
     keys, queries = scores.shape[-2:]
     if how.causal:
-        scores += np.tril(np.full((keys, queries), -np.inf, q.dtype), queries - keys - 1)
+        scores[..., first_query:, :] += np.tril(np.full((queries, queries), -np.inf, q.dtype), -1)
     if how.alibi or how.window:
-        distance = np.abs(np.arange(keys - queries, keys) - np.arange(keys)[:, None])
+        distance = np.abs(np.arange(queries) + first_query - np.arange(keys)[:, None])
         if how.alibi:
             scores -= (alibi_slopes(q.shape[1])[:, None, None] * distance).astype(q.dtype)
         if how.window:
@@ -112,19 +117,32 @@ def _for_each_query_head(x: np.ndarray, q: np.ndarray) -> np.ndarray:
     return x if x.shape[1] == q.shape[1] else x.repeat(q.shape[1] // x.shape[1], axis=1)
 
 
+def _strips(q: np.ndarray, k: np.ndarray, how: How) -> Iterator[tuple[slice, slice, np.ndarray]]:
+    """Some queries, the keys that they can see, and their scores. All at once would take the square of the length."""
+    queries, keys = q.shape[2], k.shape[2]
+    past, reach = keys - queries, how.window or keys + queries
+    for start in range(0, queries, QUERIES_IN_A_STRIP):
+        stop = min(start + QUERIES_IN_A_STRIP, queries)
+        first = max(0, past + start + 1 - reach) // 2 * 2  # dropout draws for pairs of keys
+        own, seen = slice(start, stop), slice(first, past + stop + (0 if how.causal else reach))
+        yield own, seen, scores_numpy(q[:, :, own], k[:, :, seen], how, past + start - first)
+
+
 @kernel("Attention", "cpu")
 def attention_numpy(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, past_len: np.ndarray | None, *, how: How
 ) -> tuple[np.ndarray, np.ndarray]:
     if past_len is not None:
         k, v = (x[:, :, : past_len.item() + q.shape[2]] for x in (k, v))
-    weights = scores_numpy(q, k, how)
-    peak = weights.max(-2, keepdims=True)
-    weights -= peak
-    total = np.exp(weights, out=weights).sum(-2, keepdims=True)
-    y = (how.mask.apply(weights.mT) if how.mask else weights.mT) @ _for_each_query_head(v, q)
-    y /= total.mT
-    return y.swapaxes(1, 2) if how.merged else y, peak + np.log(total)
+    y, lse = np.empty(q.shape, q.dtype), np.empty(q.shape[:3], q.dtype)
+    for own, seen, weights in _strips(q, k, how):
+        peak = weights.max(-2, keepdims=True)
+        weights -= peak
+        total = np.exp(weights, out=weights).sum(-2, keepdims=True)
+        kept = how.mask.apply(weights.mT, (*lse.shape, k.shape[2]), own, seen.start) if how.mask else weights.mT
+        np.divide(kept @ _for_each_query_head(v[:, :, seen], q), total.mT, out=y[:, :, own])
+        lse[:, :, None, own] = peak + np.log(total)
+    return y.swapaxes(1, 2) if how.merged else y, lse
 
 
 @kernel("AttentionGrad", "cpu")
@@ -133,18 +151,23 @@ def _attention_grad_numpy(
 ) -> tuple[np.ndarray, ...]:
     if how.merged:
         dy, y = (x.reshape(len(q), -1, q.shape[1], q.shape[3]).swapaxes(1, 2) for x in (dy, y))
-    probs = scores_numpy(q, k, how)
-    probs -= lse.reshape(*q.shape[:2], 1, -1)
-    np.exp(probs, out=probs)
-    kept, dscores = probs, _for_each_query_head(v, q) @ dy.mT
-    if how.mask:
-        mask = how.mask.apply(np.ones_like(probs.mT)).mT
-        kept, dscores = probs * mask, dscores * mask
-    dscores -= np.vecdot(dy, y)[..., None, :]
-    dscores *= probs
-    dq, dk, dv = dscores.mT @ _for_each_query_head(k * how.scale, q), dscores @ (q * how.scale), kept @ dy
-    if k.shape != dk.shape:
-        dk, dv = (x.reshape(*k.shape[:2], -1, *k.shape[2:]).sum(2) for x in (dk, dv))
+    shape, lse, delta = k.shape, lse.reshape(q.shape[:3]), np.vecdot(dy, y)
+    k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
+    dq, dk, dv = (np.zeros(x.shape, x.dtype) for x in (q, k, v))
+    for own, seen, probs in _strips(q, k, how):
+        probs -= lse[:, :, None, own]
+        np.exp(probs, out=probs)
+        kept, dscores = probs, v[:, :, seen] @ dy[:, :, own].mT
+        if how.mask:
+            mask = how.mask.apply(np.ones_like(probs.mT), (*lse.shape, k.shape[2]), own, seen.start).mT
+            kept, dscores = probs * mask, dscores * mask
+        dscores -= delta[:, :, None, own]
+        dscores *= probs
+        np.multiply(dscores.mT @ k[:, :, seen], how.scale, out=dq[:, :, own])
+        dk[:, :, seen] += dscores @ (q[:, :, own] * how.scale)
+        dv[:, :, seen] += kept @ dy[:, :, own]
+    if shape != dk.shape:
+        dk, dv = (x.reshape(*shape[:2], -1, *shape[2:]).sum(2) for x in (dk, dv))
     return dq, dk, dv
 
 
